@@ -1,0 +1,39 @@
+// Flash attention in which each query sees at most two spans of keys.
+#pragma once
+
+#include "common/dtype.h"
+#include "common/stream.h"
+
+namespace d2f {
+
+// A [batch, heads, length, head_dim] tensor whose rows are contiguous and 16-byte aligned.
+struct HeadsView {
+  const void* data;
+  int64_t batch_stride, head_stride, row_stride;  // in elements
+};
+
+struct AttentionParams {
+  HeadsView q, k, v;
+  void* out;  // contiguous [batch, queries, heads, head_dim]
+  DType dtype;
+  int batch, heads, kv_heads, queries, keys, head_dim;
+  float scale;  // positive
+
+  // Per query: begin, end, begin, end. Any values are safe; they are clamped to the keys.
+  // If null, the queries are the last rows of the keys, and block-causal.
+  const int32_t* spans;
+  int64_t spans_batch_stride;
+  int block_size, prompt_len;
+
+  int tile_rows;  // 64 or 128 (query, head) pairs per thread block
+  int splits;     // how many thread blocks share a tile's keys
+  // Needed if splits > 1; a row is one (batch, query, head).
+  float* partial_out;       // [rows, splits, head_dim]
+  float* partial_log_sums;  // [rows, splits]
+};
+
+constexpr int kMaxAttentionSplits = 32;
+
+void attention_cuda(const AttentionParams& params, Stream stream);
+
+}  // namespace d2f

@@ -1,0 +1,104 @@
+// The passes over one row of logits, made by a whole thread block. All threads get every result.
+//
+// Sums are taken in a fixed order and without atomics, so that a seed always gives the same token.
+#pragma once
+
+#include "rows/draw.h"
+#include "rows/filter.h"
+#include "rows/scan.cuh"
+
+namespace d2f {
+
+constexpr int kRowThreads = kSegments * kWarpSize;  // a warp per segment
+
+template <typename T>
+class BlockRow {
+ public:
+  using Element = T;
+  using Real = RealOf<T>;
+  static constexpr int kDigitBits = 4;
+  static_assert(1 << kDigitBits == kSegments, "a warp sums each bin");
+
+  const T* data;
+  int length;
+
+  // Shared memory: a result per warp and then, for the filters, a histogram per thread.
+  static constexpr int kResultBytes = kSegments * sizeof(Stats<double>);
+  static int shared_bytes(const Sampling& sampling) {
+    return kResultBytes + (sampling.filters() ? kSegments * kRowThreads * sizeof(double) : 0);
+  }
+
+  __device__ __forceinline__ Stats<Real> scan(Keep<Real> keep, Real scale) const {
+    const Segments mine = Segments{0, length}[warp_id()];
+    const Stats<Real>* parts = share(warp_scan<2>(data, mine.begin, mine.end, keep, scale));
+    return warp_merge(lane_id() < kSegments ? parts[lane_id()] : Stats<Real>{}, scale);
+  }
+
+  __device__ __forceinline__ const double* weigh(Segments range, Keep<Real> keep,
+                                                 Weighting weighting) const {
+    return sum_segments(range, [&](Values& values, int first, double& sum) {
+      drop_filtered(values, first, keep);
+#pragma unroll
+      for (const Real value : values) {
+        // Under a filter most tokens are dropped, and need no exponential.
+        if (keep.floor == -kInfinity || value != -kInfinity) sum += weighting.of(double(value));
+      }
+    });
+  }
+
+  // The token that is number `rank`, from 0, among those whose logit is `logit`.
+  __device__ __forceinline__ int find_equal(Real logit, int rank) const {
+    const auto count = [&](Segments range) {
+      return sum_segments(range, [&](Values& values, int, double& sum) {
+#pragma unroll
+        for (const Real value : values) sum += value == logit ? 1.0 : 0.0;
+      });
+    };
+    return locate(length, count({0, length}), rank, count);
+  }
+
+  __device__ __forceinline__ const double* histogram(HistogramPass<Real> pass) const {
+    double* bins = reinterpret_cast<double*>(ptx::shared_memory() + kResultBytes);
+    double* mine = bins + threadIdx.x;
+    for (int bin = 0; bin < kSegments; ++bin) mine[bin * kRowThreads] = 0;
+    for_each_group<2>(data, 0, length, threadIdx.x, kRowThreads, [&](Values& values, int) {
+#pragma unroll
+      for (const Real value : values) {
+        if (!(value >= pass.low && value <= pass.high)) continue;
+        const int bin = (OrderedKey<T>::of(value) >> pass.shift) % kSegments;
+        mine[bin * kRowThreads] += pass.weighting.scale == 0 ? 1 : pass.weighting.of(double(value));
+      }
+    });
+    __syncthreads();
+    double sum = 0;
+    for (int i = lane_id(); i < kRowThreads; i += kWarpSize) {
+      sum += bins[warp_id() * kRowThreads + i];
+    }
+    return share(warp_sum(sum));
+  }
+
+ private:
+  using Values = typename Group<T>::Values;
+
+  // Gives every thread each warp's result; the array is valid until the next pass.
+  template <typename Result>
+  static __device__ __forceinline__ const Result* share(Result result) {
+    Result* results = reinterpret_cast<Result*>(ptx::shared_memory());
+    __syncthreads();
+    if (lane_id() == 0) results[warp_id()] = result;
+    __syncthreads();
+    return results;
+  }
+
+  template <typename Add>
+  __device__ __forceinline__ const double* sum_segments(Segments range, Add add) const {
+    const Segments mine = range[warp_id()];
+    double sum = 0;
+    constexpr int kInFlight = sizeof(T) == 2 ? 1 : 2;  // more would spill registers
+    for_each_group<kInFlight>(data, mine.begin, mine.end, lane_id(), kWarpSize,
+                              [&](Values& values, int first) { add(values, first, sum); });
+    return share(warp_sum(sum));
+  }
+};
+
+}  // namespace d2f

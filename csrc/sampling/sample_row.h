@@ -1,0 +1,34 @@
+// Sampling one row, on either device.
+#pragma once
+
+#include "rows/draw.h"
+#include "rows/filter.h"
+#include "rows/stats.h"
+
+namespace d2f {
+
+template <bool kFiltered, typename Row>
+D2F_INLINE int sample_row(const Row& row, const Sampling& sampling, int64_t index) {
+  using Real = typename Row::Real;
+  const auto uniform = [&] { return to_uniform(sampling.random(index).first); };
+  const double scale = exponent_scale<double>(sampling.temperature);
+  if (!kFiltered && sampling.temperature > 0) {
+    // Float64 has the range to exponentiate ordinary logits as they are, so they are read once.
+    const int token = draw(row, Keep<Real>{}, Weighting{0, scale}, uniform());
+    if (token != kInvalidToken) return token;
+  }
+
+  const Stats<Real> stats = row.scan({}, exponent_scale<Real>(sampling.temperature));
+  if (!stats.is_distribution()) return kInvalidToken;
+  if (sampling.temperature == 0) return stats.token;
+  const Weighting weighting{stats.best, scale};
+  Keep<Real> keep;
+  if constexpr (kFiltered) {
+    const double total =
+        sampling.top_p < 1 ? total_of(row.weigh({0, row.length}, {}, weighting)) : 0;
+    keep = find_kept(row, sampling, stats.best, total);
+  }
+  return draw(row, keep, weighting, uniform());
+}
+
+}  // namespace d2f
