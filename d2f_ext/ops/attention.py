@@ -1,0 +1,205 @@
+"""Block-causal attention, and attention over any two spans of keys per query."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from d2f_ext.checks import check_integer, check_integer_tensor, check_number, check_tensor
+from d2f_ext.ops import native, sdpa
+from d2f_ext.ops.registry import register
+from d2f_ext.ops.spans import block_causal_spans
+
+KERNEL_DTYPES = (torch.bfloat16, torch.float16)
+KERNEL_HEAD_SIZES = (64, 128)
+TILE_KEYS = 64
+
+
+def block_causal_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    block_size: int,
+    prompt_len: int | Tensor = 0,
+    left_padding: Tensor | None = None,
+    right_padding: Tensor | None = None,
+    scale: float | None = None,
+) -> Tensor:
+    """Attention in which a position sees its own block and all earlier ones.
+
+    `q` is [batch, heads, queries, size]; `k` and `v` are [batch, KV heads, keys, size]. The
+    queries are the last rows of the keys. The first `prompt_len` keys, padding included, are one
+    block, and blocks of `block_size` follow. `left_padding` and `right_padding` count the keys at
+    either end of each row that nobody sees; they and `prompt_len` can be [batch] tensors.
+    """
+    _check_heads(q, k, v)
+    queries, keys = q.shape[2], k.shape[2]
+    check_integer("block_size", block_size, 1)
+    if queries > keys:
+        raise ValueError(f"the {queries} queries must be the last rows of only {keys} keys")
+    per_row = {"left_padding": left_padding, "right_padding": right_padding}
+    if isinstance(prompt_len, Tensor):
+        per_row["prompt_len"] = prompt_len
+    else:
+        check_integer("prompt_len", prompt_len, 0)
+        if prompt_len > keys:
+            raise ValueError(f"prompt_len is {prompt_len}, but there are only {keys} keys")
+    for name, counts in per_row.items():
+        if counts is not None:
+            check_integer_tensor(name, counts, q.device)
+            if counts.shape != q.shape[:1]:
+                raise ValueError(f"{name} must have shape [{len(q)}], got {list(counts.shape)}")
+
+    block_size = min(block_size, keys + 1)
+    if left_padding is None and right_padding is None and not isinstance(prompt_len, Tensor):
+        return _op(q, k, v, None, block_size, prompt_len, _scale(q, scale))
+    spans = block_causal_spans(
+        queries, keys, block_size, prompt_len, q.device, left_padding, right_padding
+    )
+    return _op(q, k, v, spans, 1, 0, _scale(q, scale))
+
+
+def span_attention(
+    q: Tensor, k: Tensor, v: Tensor, spans: Tensor, *, scale: float | None = None
+) -> Tensor:
+    """Attention in which each query sees the keys in two half-open spans.
+
+    `spans` is int32 [batch or 1, queries, 4]: begin, end, begin, end. Spans may be empty, overlap
+    or reach past the keys. A query that sees no key gets zeros.
+    """
+    _check_heads(q, k, v)
+    check_integer_tensor("spans", spans, q.device)
+    if spans.dtype != torch.int32:
+        raise TypeError(f"spans must have dtype int32, got {spans.dtype}")
+    if spans.shape[1:] != (q.shape[2], 4) or spans.shape[0] not in (1, q.shape[0]):
+        raise ValueError(
+            f"spans must have shape [{len(q)} or 1, {q.shape[2]}, 4], got {list(spans.shape)}"
+        )
+    return _op(q, k, v, spans, 1, 0, _scale(q, scale))
+
+
+def kernel_serves(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
+    """Whether our kernel computes this attention. SDPA does the rest."""
+    return (
+        native.gpu_kernels_for(device) is not None
+        and dtype in KERNEL_DTYPES
+        and head_dim in KERNEL_HEAD_SIZES
+    )
+
+
+def plan_launch(kv_heads: int, rows: int, keys: int, multiprocessors: int) -> tuple[int, int]:
+    """Rows per tile and splits of the keys that fill the GPU; `rows` are those of one KV head."""
+    most_splits = max(1, min(native.module.max_attention_splits, keys // (2 * TILE_KEYS)))
+    # Large tiles compute faster, provided that there are enough of them and they run a while.
+    large_tiles = kv_heads * -(-rows // 128) * max(1, most_splits // 2)
+    tile_rows = 128 if rows > 64 and large_tiles >= multiprocessors else 64
+    tiles = kv_heads * -(-rows // tile_rows)
+    return tile_rows, max(1, min(most_splits, 2 * multiprocessors // tiles))
+
+
+def _scale(q: Tensor, scale: float | None) -> float:
+    if scale is None:
+        return q.shape[3] ** -0.5
+    check_number("scale", scale, 0, above=True)
+    return scale
+
+
+def _check_heads(q: Tensor, k: Tensor, v: Tensor) -> None:
+    for name, tensor in (("q", q), ("k", k), ("v", v)):
+        check_tensor(name, tensor)
+        if tensor.dim() != 4:
+            raise ValueError(
+                f"{name} must have shape [batch, heads, length, size], got {list(tensor.shape)}"
+            )
+    if not q.is_floating_point() or not q.dtype == k.dtype == v.dtype:
+        raise TypeError(
+            f"q, k and v need one floating-point dtype, got {q.dtype}, {k.dtype} and {v.dtype}"
+        )
+    if not q.device == k.device == v.device:
+        raise ValueError(f"q, k and v need one device, got {q.device}, {k.device} and {v.device}")
+    if k.shape != v.shape or q.shape[0] != k.shape[0] or not q.shape[3] == k.shape[3] > 0:
+        raise ValueError(
+            "k and v need one shape, with the batch and head size of q; got "
+            f"q {list(q.shape)}, k {list(k.shape)} and v {list(v.shape)}"
+        )
+    if k.shape[1] == 0 or q.shape[1] % k.shape[1] != 0:
+        raise ValueError(f"{k.shape[1]} KV heads do not divide {q.shape[1]} query heads")
+
+
+def _new_output(q: Tensor, *_: object) -> Tensor:
+    """Shaped like q, but stored token by token, as the output projection wants it."""
+    batch, heads, queries, head_dim = q.shape
+    return q.new_empty(batch, queries, heads, head_dim).transpose(1, 2)
+
+
+def _with_aligned_rows(x: Tensor) -> Tensor:
+    batch, head, row, element = x.stride()
+    if element == 1 and (batch | head | row) % 8 == 0 and x.data_ptr() % 16 == 0:
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    spans: Tensor | None,
+    block_size: int,
+    prompt_len: int,
+    scale: float,
+) -> Tensor:
+    out = _new_output(q)
+    batch, heads, queries, head_dim = q.shape
+    kv_heads, keys = k.shape[1:3]
+    if out.numel() == 0:
+        return out
+
+    kernels = native.gpu_kernels_for(q.device)
+    if kernels is not None and kernel_serves(q.device, q.dtype, head_dim):
+        rows = queries * heads // kv_heads
+        tile_rows, splits = plan_launch(batch * kv_heads, rows, keys, kernels.multiprocessors)
+        workspace = None
+        if splits > 1:
+            size = batch * heads * queries * splits * (head_dim + 1)
+            workspace = q.new_empty(size, dtype=torch.float32)
+        if spans is not None:
+            spans = spans.contiguous().expand(batch, -1, -1)
+        inputs = map(_with_aligned_rows, (q, k, v))
+        settings = block_size, prompt_len, scale, tile_rows, splits
+        kernels.call("attention", *inputs, out.transpose(1, 2), spans, *settings, workspace)
+        return out
+
+    on_host = spans
+    if spans is None:
+        on_host = block_causal_spans(queries, keys, block_size, prompt_len, "cpu")
+        spans = block_causal_spans(queries, keys, block_size, prompt_len, q.device)
+    if on_host is not None and on_host.is_cpu:
+        pieces = sdpa.plan_pieces(on_host.numpy(), keys)
+    else:
+        pieces = sdpa.masked_pieces(0, queries, 0, keys)
+    sdpa.attend_in_pieces(q, k, v, spans, pieces, scale, out)
+    return out
+
+
+def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:4])
+    ctx.settings = inputs[4:]
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    q, k, v, spans = ctx.saved_tensors
+    block_size, prompt_len, scale = ctx.settings
+    if spans is None:
+        spans = block_causal_spans(q.shape[2], k.shape[2], block_size, prompt_len, q.device)
+    return *sdpa.attention_gradients(q, k, v, spans, scale, gradient), None, None, None, None
+
+
+_op = register(
+    "block_causal_attention(Tensor q, Tensor k, Tensor v, Tensor? spans, SymInt block_size, "
+    "SymInt prompt_len, float scale) -> Tensor",
+    _attend,
+    fake=_new_output,
+    backward=_backward,
+    setup_context=_save_inputs,
+)

@@ -1,0 +1,70 @@
+"""Which compiled kernels serve a device, and how to call them."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+try:
+    import _d2f_ext as module
+except ModuleNotFoundError as error:
+    raise ImportError(
+        "d2f_ext's kernels are not built. Run `pip install .` in its source folder."
+    ) from error
+
+OLDEST_GPU = (8, 0)
+
+
+class CpuKernels:
+    on_gpu = False
+    multiprocessors = 0
+
+    def __init__(self) -> None:
+        self.isa = torch.backends.cpu.get_cpu_capability()
+
+    def call(self, name: str, *arguments: Any) -> None:
+        getattr(module, name)(module.Target.cpu(self.isa, torch.get_num_threads()), *arguments)
+
+
+@dataclass(frozen=True)
+class GpuKernels:
+    index: int
+    multiprocessors: int
+    on_gpu = True
+
+    def call(self, name: str, *arguments: Any) -> None:
+        with torch.cuda.device(self.index):
+            stream = torch.cuda.current_stream(self.index).cuda_stream
+            getattr(module, name)(module.Target.gpu(self.index, stream), *arguments)
+
+
+Kernels = CpuKernels | GpuKernels
+
+
+@functools.cache
+def kernels_for(device: torch.device) -> Kernels | None:
+    """None means that the device takes the PyTorch references."""
+    if device.type == "cpu":
+        return CpuKernels()
+    if device.type != "cuda" or torch.version.hip:
+        return None
+    properties = torch.cuda.get_device_properties(device)
+    if (properties.major, properties.minor) < OLDEST_GPU:
+        return None
+    if not module.with_cuda:
+        raise RuntimeError(
+            "d2f_ext was built without CUDA, because nvcc was not found. Install the CUDA toolkit, "
+            "set CUDA_HOME, and run `pip install --force-reinstall --no-deps .` again."
+        )
+    return GpuKernels(device.index, properties.multi_processor_count)
+
+
+def gpu_kernels_for(device: torch.device) -> Kernels | None:
+    kernels = kernels_for(device)
+    return kernels if kernels is not None and kernels.on_gpu else None
+
+
+def is_capturing(tensor: torch.Tensor) -> bool:
+    """Whether a CUDA graph is being captured, so that no value may be read on the host."""
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()

@@ -1,0 +1,25 @@
+"""The settings of a commit, as the kernels take them."""
+
+import math
+from typing import NamedTuple
+
+SCORES = ("confidence", "margin", "entropy")
+
+
+class CommitRule(NamedTuple):
+    """A block commits the positions that pass the test; if none does, its quota of the best."""
+
+    mask_token_id: int
+    threshold: float = math.inf  # the test is confidence above this,
+    factor: float = 0.0  # or the factor rule if this is positive
+    quota: int = 1
+    score: int = 0  # an index into SCORES
+    score_temperature: float = 0.0
+    tempered_confidence: bool = True
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+
+    @property
+    def is_random(self) -> bool:
+        return self.temperature > 0 or self.score_temperature > 0
