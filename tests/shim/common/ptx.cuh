@@ -1,0 +1,91 @@
+// Host twins of the wrappers in csrc/common/ptx.cuh.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "common/dtype.h"
+#include "fragments.h"
+
+namespace d2f::ptx {
+
+inline char* shared_memory() { return simt::shared_memory(); }
+
+inline uint32_t shared_address(const void* pointer) {
+  return static_cast<const char*>(pointer) - simt::shared_memory();
+}
+
+// The copy lands as late as it may, and spoils its destination as early as it may.
+inline void copy_async(uint32_t destination, const void* source, bool valid) {
+  if (valid && reinterpret_cast<uintptr_t>(source) % 16 != 0) simt::fail("a misaligned copy");
+  char* target = simt::shared_bytes_at(destination, 16);
+  memset(target, 0xff, 16);
+  simt::pending_copies().push_back({target, valid ? source : nullptr});
+}
+
+inline void wait_for_copies() {
+  for (const simt::PendingCopy& copy : simt::pending_copies()) {
+    copy.source ? memcpy(copy.destination, copy.source, 16) : memset(copy.destination, 0, 16);
+  }
+  simt::pending_copies().clear();
+}
+
+inline void load_matrices(uint32_t (&out)[4], uint32_t address, bool transposed = false) {
+  struct Row {
+    char bytes[16];
+  };
+  const simt::Lanes<Row> rows(*reinterpret_cast<Row*>(simt::shared_bytes_at(address, 16)),
+                              -__LINE__ - transposed);
+  for (int value = 0; value < 8; ++value) {
+    const simt::Cell cell = simt::loaded_cell(simt::lane(), value, transposed);
+    memcpy(reinterpret_cast<char*>(out) + 2 * value, rows[cell.row].bytes + 2 * cell.column, 2);
+  }
+}
+
+inline void load_matrices_transposed(uint32_t (&out)[4], uint32_t address) {
+  load_matrices(out, address, true);
+}
+
+template <typename T>
+void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  // Lanes fill in the two matrices, meet, and take their own cells of the product.
+  struct Operands {
+    float a[16][16], b_transposed[8][16];
+  };
+  static Operands buffers[32][2];
+  const int lane = simt::lane();
+  Operands& operands = buffers[threadIdx.x / 32][simt::warp_round() % 2];
+
+  const uint32_t words[6] = {a[0], a[1], a[2], a[3], b0, b1};
+  T elements[12];
+  memcpy(elements, words, sizeof(words));
+  for (int value = 0; value < 8; ++value) {
+    const simt::Cell cell = simt::a_cell(lane, value);
+    operands.a[cell.row][cell.column] = widen(elements[value]);
+  }
+  for (int value = 0; value < 4; ++value) {
+    const simt::Cell cell = simt::b_cell(lane, value);
+    operands.b_transposed[cell.column][cell.row] = widen(elements[8 + value]);
+  }
+  simt::Lanes<int>(0, -__LINE__);
+  for (int value = 0; value < 4; ++value) {
+    const simt::Cell cell = simt::c_cell(lane, value);
+    for (int k = 0; k < 16; ++k) {
+      c[value] += operands.a[cell.row][k] * operands.b_transposed[cell.column][k];
+    }
+  }
+}
+
+template <typename T>
+uint32_t pack(float low, float high) {
+  const auto round = [](float x) -> uint32_t {
+    if constexpr (std::is_same_v<T, Float16>) return bit_cast<uint16_t>(static_cast<_Float16>(x));
+    const uint32_t bits = bit_cast<uint32_t>(x);
+    return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  };
+  return round(low) | round(high) << 16;
+}
+
+inline float fast_exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
+inline double fast_exp2(double x) { return std::exp2(x); }
+
+}  // namespace d2f::ptx

@@ -1,0 +1,44 @@
+"""Where a test's ops run. Parametrise `backend` with one of these, and take the `device` fixture."""
+
+import pytest
+import torch
+
+from d2f_ext.ops import native
+from tests.support.shim import ORDERS, shim_kernels
+
+ISAS = ("DEFAULT", "AVX2", "AVX512")
+
+GPU = [pytest.param("gpu", marks=pytest.mark.gpu)]
+SHIM_ORDERS = [pytest.param(f"shim-{order}", marks=pytest.mark.shim) for order in ORDERS]
+SHIM = SHIM_ORDERS[-1:]
+CPU_ISAS = [f"cpu-{isa}" for isa in ISAS]
+
+
+def on(*groups):
+    return pytest.mark.parametrize("backend", [backend for group in groups for backend in group])
+
+
+on_each_device = on(["cpu"], SHIM, GPU)
+on_every_build = on(CPU_ISAS, SHIM_ORDERS, GPU)
+on_real_devices = on(["cpu"], GPU)
+on_cuda_source = on(SHIM, GPU)
+
+
+def use_backend(backend, route):
+    kind, _, variant = backend.partition("-")
+    if kind == "gpu":
+        return torch.device("cuda", 0)
+    if kind == "reference":
+        route(lambda device: None)
+    elif kind == "shim":
+        shim = shim_kernels()
+        shim.set_order(variant)
+        shim.launches.clear()
+        route(lambda device: shim)
+    elif variant:
+        kernels = native.CpuKernels()
+        if ISAS.index(variant) > (ISAS.index(kernels.isa) if kernels.isa in ISAS else 0):
+            pytest.skip(f"this CPU has no {variant}")
+        kernels.isa = variant
+        route(lambda device: kernels)
+    return torch.device("cpu")
