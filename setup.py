@@ -25,9 +25,8 @@ def find_nvcc() -> str | None:
     if os.environ.get("D2F_CUDA") == "0":
         return None
     in_cuda_home = os.path.join(os.environ.get("CUDA_HOME", os.devnull), "bin", "nvcc")
-    return next(
-        filter(None, map(shutil.which, [in_cuda_home, "nvcc", "/usr/local/cuda/bin/nvcc"])), None
-    )
+    candidates = [in_cuda_home, "nvcc", "/usr/local/cuda/bin/nvcc"]
+    return next(filter(None, map(shutil.which, candidates)), None)
 
 
 def output_of(*command: str) -> str:
@@ -61,11 +60,10 @@ def cuda_architectures(nvcc: str) -> list[str]:
 
 class CMakeBuild(build_ext):
     def build_extension(self, ext: Extension) -> None:
+        module = Path(self.get_ext_fullpath(ext.name)).resolve()
         options = {
             "CMAKE_BUILD_TYPE": "Release",
-            "CMAKE_LIBRARY_OUTPUT_DIRECTORY": Path(self.get_ext_fullpath(ext.name))
-            .resolve()
-            .parent,
+            "CMAKE_LIBRARY_OUTPUT_DIRECTORY": module.parent,
             "Python_EXECUTABLE": sys.executable,
             "pybind11_DIR": pybind11.get_cmake_dir(),
         }

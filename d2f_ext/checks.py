@@ -42,5 +42,7 @@ def check_integer_tensor(name: str, value: torch.Tensor, device: torch.device | 
     check_tensor(name, value)
     if value.is_floating_point() or value.is_complex() or value.dtype == torch.bool:
         raise TypeError(f"{name} must have an integer dtype, got {value.dtype}")
+    if device is None and value.is_meta:
+        raise ValueError(f"{name} is on the meta device, which holds no values")
     if device is not None and value.device != device:
         raise ValueError(f"{name} must be on device {device}, but is on {value.device}")

@@ -19,5 +19,6 @@ PYBIND11_MODULE(D2F_MODULE_NAME, module) {
         return Target{std::nullopt, std::move(isa), larger(threads, 1)};
       });
   bind_attention(module);
+  bind_layers(module);
   bind_logit_kernels(module);
 }

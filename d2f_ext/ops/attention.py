@@ -1,5 +1,6 @@
 """Block-causal attention, and attention over any two spans of keys per query."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,8 +11,7 @@ from d2f_ext.ops import native, sdpa
 from d2f_ext.ops.registry import register
 from d2f_ext.ops.spans import block_causal_spans
 
-KERNEL_DTYPES = (torch.bfloat16, torch.float16)
-KERNEL_HEAD_SIZES = (64, 128)
+HEAD_SIZES = (64, 128)
 TILE_KEYS = 64
 
 
@@ -81,11 +81,7 @@ def span_attention(
 
 def kernel_serves(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
     """Whether our kernel computes this attention. SDPA does the rest."""
-    return (
-        native.gpu_kernels_for(device) is not None
-        and dtype in KERNEL_DTYPES
-        and head_dim in KERNEL_HEAD_SIZES
-    )
+    return native.half_precision_kernels(device, dtype) is not None and head_dim in HEAD_SIZES
 
 
 def plan_launch(kv_heads: int, rows: int, keys: int, multiprocessors: int) -> tuple[int, int]:
@@ -140,7 +136,7 @@ def _with_aligned_rows(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
 
-def _attend(
+def attend(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -148,15 +144,17 @@ def _attend(
     block_size: int,
     prompt_len: int,
     scale: float,
+    known_pieces: Callable[[], list[sdpa.Piece]] | None = None,
 ) -> Tensor:
+    """The attention itself, unchecked. A caller with the spans on the host can plan for SDPA."""
     out = _new_output(q)
     batch, heads, queries, head_dim = q.shape
     kv_heads, keys = k.shape[1:3]
     if out.numel() == 0:
         return out
 
-    kernels = native.gpu_kernels_for(q.device)
-    if kernels is not None and kernel_serves(q.device, q.dtype, head_dim):
+    kernels = native.half_precision_kernels(q.device, q.dtype)
+    if kernels is not None and head_dim in HEAD_SIZES:
         rows = queries * heads // kv_heads
         tile_rows, splits = plan_launch(batch * kv_heads, rows, keys, kernels.multiprocessors)
         workspace = None
@@ -174,7 +172,9 @@ def _attend(
     if spans is None:
         on_host = block_causal_spans(queries, keys, block_size, prompt_len, "cpu")
         spans = block_causal_spans(queries, keys, block_size, prompt_len, q.device)
-    if on_host is not None and on_host.is_cpu:
+    if known_pieces is not None:
+        pieces = known_pieces()
+    elif on_host is not None and on_host.is_cpu:
         pieces = sdpa.plan_pieces(on_host.numpy(), keys)
     else:
         pieces = sdpa.masked_pieces(0, queries, 0, keys)
@@ -198,7 +198,7 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
 _op = register(
     "block_causal_attention(Tensor q, Tensor k, Tensor v, Tensor? spans, SymInt block_size, "
     "SymInt prompt_len, float scale) -> Tensor",
-    _attend,
+    attend,
     fake=_new_output,
     backward=_backward,
     setup_context=_save_inputs,

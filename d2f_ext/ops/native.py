@@ -60,8 +60,9 @@ def kernels_for(device: torch.device) -> Kernels | None:
     return GpuKernels(device.index, properties.multi_processor_count)
 
 
-def gpu_kernels_for(device: torch.device) -> Kernels | None:
-    kernels = kernels_for(device)
+def half_precision_kernels(device: torch.device, dtype: torch.dtype) -> Kernels | None:
+    """Attention and the layer kernels exist only for GPUs, and only in 16 bits."""
+    kernels = kernels_for(device) if dtype in (torch.bfloat16, torch.float16) else None
     return kernels if kernels is not None and kernels.on_gpu else None
 
 

@@ -19,6 +19,28 @@ def attention(q: Tensor, k: Tensor, v: Tensor, spans: Tensor, scale: float | Non
     return weights.masked_fill(~mask, 0) @ v
 
 
+def add_rms_norm(residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:
+    if update is not None:
+        residual += update
+    wide = residual.to(torch.promote_types(residual.dtype, torch.float32))
+    scale = (wide * wide).mean(-1, keepdim=True).add_(epsilon).rsqrt_()
+    return (wide * scale).to(residual.dtype).mul_(weight)
+
+
+def rotate_and_cache(qkv: Tensor, rotation: Tensor, slots: Tensor, cache: Tensor) -> None:
+    kv_heads = cache.shape[1]
+    low, high = qkv[:, :-kv_heads].chunk(2, -1)
+    cos, sin = rotation[:, None].unbind(2)
+    rotated = (low * cos).addcmul_(high, sin, value=-1), (high * cos).addcmul_(low, sin)
+    low.copy_(rotated[0])
+    high.copy_(rotated[1])
+    cache.flatten(0, 1).index_copy_(1, slots, qkv[:, -2 * kv_heads :].transpose(0, 1))
+
+
+def swiglu(gate_up: Tensor) -> Tensor:
+    return torch.nn.functional.silu(gate_up[:, 0]).mul_(gate_up[:, 1])
+
+
 def philox(key: int, counters: np.ndarray) -> np.ndarray:
     """Philox4x32-10 of uint64 counters [rows, 2], as uint64 [rows, 2]."""
     low = np.uint64(0xFFFFFFFF)

@@ -23,6 +23,7 @@ BARRIERS = [
 TESTS_OF = {
     "attention": "ops/test_attention.py",
     "commit": "ops/test_commit.py",
+    "layers": "ops/test_layers.py",
     "rows": "ops/test_sampling.py",
 }
 

@@ -76,9 +76,7 @@ def test_compiles_with_settings_that_change(device):
 @on_real_devices
 @pytest.mark.parametrize("settings", [{}, {"temperature": 0.9, "top_p": 0.9, "top_k": 50}])
 def test_no_vocabulary_sized_temporary(settings, device):
-    logits = torch.randn(1, 257, 152_064, device=device, dtype=torch.bfloat16).repeat(8, 1, 1)[
-        :, 1:
-    ]
+    logits = torch.randn(257, 152_064).to(device, torch.bfloat16).repeat(8, 1, 1)[:, 1:]
     tokens = torch.zeros(8, 256, dtype=torch.int64, device=device)
     for call in (
         lambda: ops.sample_categorical(logits, **settings),

@@ -89,6 +89,7 @@ T __ldg(const T* source) {
   return *source;
 }
 
+inline float rsqrtf(float x) { return 1 / std::sqrt(x); }
 inline float __fdividef(float a, float b) { return a / b; }
 
 enum cudaError_t { cudaSuccess, cudaErrorInvalidValue };

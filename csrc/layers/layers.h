@@ -1,0 +1,45 @@
+// The elementwise work between a layer's matrix products, fused. For bf16 and fp16; every tensor is
+// contiguous and 16-byte aligned, and every width is a multiple of 8.
+#pragma once
+
+#include "common/dtype.h"
+#include "common/stream.h"
+
+namespace d2f {
+
+constexpr int kMaxNormWidth = 16384;
+
+// residual += update; out = weight * rms_norm(residual)
+struct NormParams {
+  DType dtype;
+  int tokens, width;
+  float epsilon;
+  void* residual;      // [tokens, width]
+  const void* update;  // [tokens, width], or null
+  const void* weight;  // [width]
+  void* out;           // [tokens, width]
+};
+
+// Rotates the queries in place, and writes rotated keys and plain values to the cache.
+struct RotaryParams {
+  DType dtype;
+  int tokens, heads, kv_heads, head_dim, capacity;  // head_dim is a multiple of 16
+  void* qkv;                                        // [tokens, heads + 2 kv_heads, head_dim]
+  const float* rotation;  // [tokens, 2, head_dim / 2]: cosines, then sines, of any positions
+  const int64_t* slots;   // [tokens]; a token whose slot is outside the cache is not written
+  void* cache;            // [2, kv_heads, capacity, head_dim]
+};
+
+// out = silu(gate) * up
+struct SwigluParams {
+  DType dtype;
+  int tokens, width;
+  const void* gate_up;  // [tokens, 2, width]
+  void* out;            // [tokens, width]
+};
+
+void add_rms_norm_cuda(const NormParams& params, Stream stream);
+void rotate_and_cache_cuda(const RotaryParams& params, Stream stream);
+void swiglu_cuda(const SwigluParams& params, Stream stream);
+
+}  // namespace d2f

@@ -1,0 +1,67 @@
+#include "common/launch.cuh"
+#include "common/warp.cuh"
+#include "layers/chunk.cuh"
+#include "layers/layers.h"
+
+namespace d2f {
+namespace {
+
+constexpr int kMaxThreads = 1024, kChunksPerThread = kMaxNormWidth / kChunkSize / kMaxThreads;
+
+// A block per token, with the row in registers. Rounds where transformers' RMSNorm rounds.
+template <typename T>
+__global__ void __launch_bounds__(kMaxThreads, 1)
+    add_rms_norm(const __grid_constant__ NormParams p) {
+  const int chunks = p.width / kChunkSize;
+  const int64_t row = int64_t{blockIdx.x} * chunks;
+  uint4 inputs[kChunksPerThread] = {}, weights[kChunksPerThread] = {};
+  float squares = 0;
+#pragma unroll
+  for (int turn = 0; turn < kChunksPerThread; ++turn) {
+    const int chunk = threadIdx.x + turn * blockDim.x;
+    if (chunk >= chunks) break;
+    uint4* residual = static_cast<uint4*>(p.residual) + row + chunk;
+    inputs[turn] = *residual;
+    weights[turn] = static_cast<const uint4*>(p.weight)[chunk];
+    if (p.update != nullptr) {
+      auto sum = Chunk<T>::unpack(inputs[turn]);
+      auto update = Chunk<T>::unpack(static_cast<const uint4*>(p.update)[row + chunk]);
+#pragma unroll
+      for (int i = 0; i < kChunkSize; ++i) sum[i] += update[i];
+      *residual = inputs[turn] = sum.pack();
+    }
+    auto x = Chunk<T>::unpack(inputs[turn]);
+#pragma unroll
+    for (int i = 0; i < kChunkSize; ++i) squares += x[i] * x[i];
+  }
+
+  float* partial = reinterpret_cast<float*>(ptx::shared_memory());
+  squares = warp_sum(squares);
+  if (lane_id() == 0) partial[warp_id()] = squares;
+  __syncthreads();
+  squares = warp_sum(lane_id() < int(blockDim.x / kWarpSize) ? partial[lane_id()] : 0.f);
+  const float scale = rsqrtf(squares / p.width + p.epsilon);
+
+#pragma unroll
+  for (int turn = 0; turn < kChunksPerThread; ++turn) {
+    const int chunk = threadIdx.x + turn * blockDim.x;
+    if (chunk >= chunks) break;
+    auto x = Chunk<T>::unpack(inputs[turn]), weight = Chunk<T>::unpack(weights[turn]);
+#pragma unroll
+    for (int i = 0; i < kChunkSize; ++i) x[i] *= scale;
+    x = Chunk<T>::unpack(x.pack());
+#pragma unroll
+    for (int i = 0; i < kChunkSize; ++i) x[i] *= weight[i];
+    static_cast<uint4*>(p.out)[row + chunk] = x.pack();
+  }
+}
+
+}  // namespace
+
+void add_rms_norm_cuda(const NormParams& p, Stream stream) {
+  const int threads = smaller(ceil_div(p.width / kChunkSize, kWarpSize) * kWarpSize, kMaxThreads);
+  launch(p.dtype == DType::kBFloat16 ? add_rms_norm<BFloat16> : add_rms_norm<Float16>, p.tokens,
+         threads, kWarpSize * sizeof(float), stream, p);
+}
+
+}  // namespace d2f

@@ -1,0 +1,55 @@
+#include "common/launch.cuh"
+#include "layers/chunk.cuh"
+#include "layers/layers.h"
+
+namespace d2f {
+namespace {
+
+constexpr int kThreads = 128;
+
+D2F_INLINE int threads_per_token(const RotaryParams& p) {
+  return (p.heads + 2 * p.kv_heads) * (p.head_dim / 2 / kChunkSize);
+}
+
+// A thread takes a chunk from the first half of a head, and its partner from the second.
+template <typename T>
+__global__ void __launch_bounds__(kThreads)
+    rotate_and_cache(const __grid_constant__ RotaryParams p) {
+  const int blocks_per_token = ceil_div(threads_per_token(p), kThreads);
+  const int64_t token = blockIdx.x / blocks_per_token;
+  const int thread = blockIdx.x % blocks_per_token * kThreads + threadIdx.x;
+  if (thread >= threads_per_token(p)) return;
+  const int half = p.head_dim / 2 / kChunkSize, head = thread / half, chunk = thread % half;
+
+  uint4* place = static_cast<uint4*>(p.qkv) + 2 * (token * threads_per_token(p) + head * half);
+  uint4 low = place[chunk], high = place[half + chunk];
+  if (head < p.heads + p.kv_heads) {
+    const float* cosines = p.rotation + token * p.head_dim + chunk * kChunkSize;
+    const float* sines = cosines + p.head_dim / 2;
+    auto x = Chunk<T>::unpack(low), y = Chunk<T>::unpack(high);
+#pragma unroll
+    for (int i = 0; i < kChunkSize; ++i) {
+      const float rotated = x[i] * cosines[i] - y[i] * sines[i];
+      y[i] = y[i] * cosines[i] + x[i] * sines[i];
+      x[i] = rotated;
+    }
+    low = x.pack();
+    high = y.pack();
+  }
+  if (head >= p.heads) {
+    const int64_t slot = p.slots[token];
+    if (slot < 0 || slot >= p.capacity) return;
+    place = static_cast<uint4*>(p.cache) + (int64_t{head - p.heads} * p.capacity + slot) * 2 * half;
+  }
+  place[chunk] = low;
+  place[half + chunk] = high;
+}
+
+}  // namespace
+
+void rotate_and_cache_cuda(const RotaryParams& p, Stream stream) {
+  launch(p.dtype == DType::kBFloat16 ? rotate_and_cache<BFloat16> : rotate_and_cache<Float16>,
+         int64_t{p.tokens} * ceil_div(threads_per_token(p), kThreads), kThreads, 0, stream, p);
+}
+
+}  // namespace d2f

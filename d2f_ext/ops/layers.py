@@ -1,0 +1,41 @@
+"""The fused work between a layer's matrix products. For the step runner: no gradients."""
+
+import torch
+from torch import Tensor
+
+from d2f_ext.ops import native, reference
+
+
+def _kernels(x: Tensor, multiple: int = 8) -> native.Kernels | None:
+    return native.half_precision_kernels(x.device, x.dtype) if x.shape[-1] % multiple == 0 else None
+
+
+def add_rms_norm(residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:
+    """Adds `update` to `residual` [tokens, width] in place, and returns the normalised sum."""
+    kernels = _kernels(residual)
+    if kernels is None or len(weight) > native.module.max_norm_width or weight.data_ptr() % 16:
+        return reference.add_rms_norm(residual, update, weight, epsilon)
+    out = torch.empty_like(residual)
+    kernels.call("add_rms_norm", residual, update, weight, epsilon, out)
+    return out
+
+
+def rotate_and_cache(qkv: Tensor, rotation: Tensor, slots: Tensor, cache: Tensor) -> None:
+    """Rotates the queries of `qkv` [tokens, all heads, size] in place; caches keys and values.
+
+    `rotation` [tokens, 2, size / 2] holds cosines and sines, so positions can be of any kind.
+    `cache` is [2, KV heads, capacity, size].
+    """
+    if (kernels := _kernels(qkv, multiple=16)) is None:
+        reference.rotate_and_cache(qkv, rotation, slots, cache)
+    else:
+        kernels.call("rotate_and_cache", qkv, rotation, slots, cache)
+
+
+def swiglu(gate_up: Tensor) -> Tensor:
+    """silu(gate) * up, from [tokens, 2, width]."""
+    if (kernels := _kernels(gate_up)) is None:
+        return reference.swiglu(gate_up)
+    out = gate_up.new_empty(len(gate_up), gate_up.shape[2])
+    kernels.call("swiglu", gate_up, out)
+    return out
