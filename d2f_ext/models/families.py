@@ -1,0 +1,193 @@
+"""The supported models, as tables: where their parts are, and what their configs say."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from d2f_ext.models.layout import Layout
+
+
+class LayerNames(NamedTuple):
+    attention_norm: str
+    q: str
+    k: str
+    v: str
+    out: str
+    mlp_norm: str
+    gate: str
+    up: str
+    down: str
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    """Module paths. Those in `layer`, and `attention`, are relative to one layer."""
+
+    embedding: str
+    layers: str
+    final_norm: str
+    head: str
+    layer: LayerNames
+    attention: str
+    rotary: str | None  # None: the frequencies follow from `rope_theta`
+
+    def weighted_modules(self, layers: int) -> list[str]:
+        in_layers = [f"{self.layers}.{i}.{name}" for i in range(layers) for name in self.layer]
+        return [self.embedding, *in_layers, self.final_norm, self.head]
+
+
+# transformers' Llama and Qwen2, and the hub's Dream.
+LLAMA = Anatomy(
+    embedding="model.embed_tokens",
+    layers="model.layers",
+    final_norm="model.norm",
+    head="lm_head",
+    layer=LayerNames(
+        "input_layernorm",
+        *(f"self_attn.{name}_proj" for name in "qkvo"),
+        "post_attention_layernorm",
+        *(f"mlp.{name}_proj" for name in ("gate", "up", "down")),
+    ),
+    attention="self_attn",
+    rotary="model.rotary_emb",
+)
+HUB_LLADA = Anatomy(
+    embedding="model.transformer.wte",
+    layers="model.transformer.blocks",
+    final_norm="model.transformer.ln_f",
+    head="model.transformer.ff_out",
+    layer=LayerNames(
+        "attn_norm",
+        "q_proj",
+        "k_proj",
+        "v_proj",
+        "attn_out",
+        "ff_norm",
+        "ff_proj",
+        "up_proj",
+        "ff_out",
+    ),
+    attention="",
+    rotary=None,
+)
+
+MODEL_TYPES = ("llada", "Dream", "llama", "qwen2")
+SUPPORTED = "LLaDA, Dream, and transformers' Llama and Qwen2"
+# Whether each diffusion model shifts its logits.
+SHIFTED = {"llada": False, "Dream": True}
+# The chat templates' end of turn, by the mask id that identifies the vocabulary.
+END_OF_TURN = {126336: 126348, 151666: 151645}
+
+# LLaDA's config can describe other architectures; these values are the ones that make it a Llama.
+LLADA_AS_LLAMA = {
+    "activation_type": "silu",
+    "block_type": "llama",
+    "layer_norm_type": "rms",
+    "layer_norm_with_affine": True,
+    "rope": True,
+    "block_group_size": 1,
+    "alibi": False,
+    "attention_layer_norm": False,
+    "bias_for_layer_norm": False,
+    "include_bias": False,
+    "include_qkv_bias": False,
+    "input_emb_norm": False,
+    "multi_query_attention": False,
+    "scale_logits": False,
+    "weight_tying": False,
+}
+
+
+def llama_names(layers: int) -> dict[str, str]:
+    """Llama's name for each module of the hub's LLaDA."""
+    return dict(
+        zip(HUB_LLADA.weighted_modules(layers), LLAMA.weighted_modules(layers), strict=True)
+    )
+
+
+def llama_settings(config: dict[str, Any]) -> dict[str, Any]:
+    """Any supported config, in the words of transformers' Llama."""
+    model_type = config.get("model_type")
+    if model_type not in MODEL_TYPES:
+        raise ValueError(f"unsupported model type {model_type!r}: d2f_ext supports {SUPPORTED}")
+    if "d_model" in config:
+        return _from_llada(config)
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    for feature, present in {
+        "a sliding window": config.get("use_sliding_window"),
+        f"the activation {config.get('hidden_act')!r}": config.get("hidden_act") != "silu",
+        "longrope": "longrope" in (rope.get("rope_type"), rope.get("type")),
+    }.items():
+        if present:
+            raise ValueError(f"unsupported model: this {model_type} uses {feature}")
+    return config
+
+
+def _from_llada(config: dict[str, Any]) -> dict[str, Any]:
+    for key, required in LLADA_AS_LLAMA.items():
+        if (config.get(key, required) or False) != required:
+            raise ValueError(f"unsupported model: this LLaDA has {key}={config[key]!r}")
+    return {
+        "hidden_size": config["d_model"],
+        "intermediate_size": config["mlp_hidden_size"] or config["mlp_ratio"] * config["d_model"],
+        "num_hidden_layers": config["n_layers"],
+        "num_attention_heads": config["n_heads"],
+        "num_key_value_heads": config["n_kv_heads"] or config["n_heads"],
+        "vocab_size": config["embedding_size"] or config["vocab_size"],
+        "max_position_embeddings": config["max_sequence_length"],
+        "tie_word_embeddings": False,
+        **{key: config[key] for key in ("rms_norm_eps", "rope_theta", "mask_token_id")},
+        **{key: config.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")},
+    }
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """What running a model's layers needs to know, beside its weights."""
+
+    anatomy: Anatomy
+    heads: int
+    kv_heads: int
+    head_dim: int
+    context: int
+    epsilon: float
+    rope_theta: float | None
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "Architecture":
+        name, config = type(model).__name__, getattr(model, "config", None)
+        if not isinstance(model, nn.Module) or config is None or not hasattr(config, "to_dict"):
+            raise TypeError(f"unsupported model {name}: d2f_ext supports {SUPPORTED}")
+        described = config.to_dict()
+        settings = llama_settings(described)
+        anatomy = HUB_LLADA if "d_model" in described else LLAMA
+        for path in anatomy.weighted_modules(settings["num_hidden_layers"]):
+            try:
+                model.get_submodule(path)
+            except AttributeError:
+                raise ValueError(
+                    f"unsupported model {name}: it has no module {path}. "
+                    "Pass the whole language model, with its head."
+                ) from None
+        heads = settings["num_attention_heads"]
+        return cls(
+            anatomy,
+            heads,
+            settings.get("num_key_value_heads") or heads,
+            settings.get("head_dim") or settings["hidden_size"] // heads,
+            settings["max_position_embeddings"],
+            settings["rms_norm_eps"],
+            settings.get("rope_theta"),
+        )
+
+
+def infer_layout(config: dict[str, Any]) -> Layout:
+    model_type = config["model_type"]
+    if model_type not in SHIFTED:
+        raise ValueError(
+            f"a {model_type!r} config does not say how the model was trained for diffusion; "
+            "pass layout=d2f_ext.Layout(mask_token_id=..., shifted=..., prompt=...)"
+        )
+    mask = config["mask_token_id"]
+    return Layout(mask, SHIFTED[model_type], end_of_turn_id=END_OF_TURN.get(mask))

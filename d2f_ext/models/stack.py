@@ -1,0 +1,181 @@
+"""Runs a flat list of tokens, from any number of requests, through a model's own weights."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from d2f_ext.models.families import Architecture
+from d2f_ext.models.projections import Projection, Projections, runs_as_written
+from d2f_ext.ops import layers, sdpa
+from d2f_ext.ops.attention import attend, kernel_serves
+
+RMS_NORMS = ("LlamaRMSNorm", "Qwen2RMSNorm", "DreamRMSNorm", "RMSLayerNorm")
+
+# Takes the residual stream and the update to add to it; gives the sum and the normalised sum.
+Norm = Callable[[Tensor, Tensor | None], tuple[Tensor, Tensor]]
+
+
+class Tokens(NamedTuple):
+    """One forward's input. Each token is cached in its slot, and sees its spans of the cache."""
+
+    ids: Tensor
+    positions: Tensor
+    slots: Tensor
+    spans: Tensor
+
+
+class Layer(NamedTuple):
+    attention_norm: Norm
+    qkv: Projection
+    out: Projection
+    mlp_norm: Norm
+    gate_up: Projection
+    down: Projection
+
+
+@dataclass
+class FusedNorm:
+    weight: Tensor
+    epsilon: float
+
+    def __call__(self, residual: Tensor, update: Tensor | None) -> tuple[Tensor, Tensor]:
+        return residual, layers.add_rms_norm(residual, update, self.weight, self.epsilon)
+
+
+@dataclass
+class ModuleNorm:
+    module: nn.Module
+
+    def __call__(self, residual: Tensor, update: Tensor | None) -> tuple[Tensor, Tensor]:
+        if update is not None:
+            residual = residual.to(update.device) + update
+        return residual, self.module(residual[None])[0]
+
+
+class KVCache:
+    """Slots for the keys and values of all running requests, each layer's on its own device.
+
+    Decoders that keep nothing between steps let all layers use the same memory.
+    """
+
+    def __init__(self, capacity: int, per_layer: bool) -> None:
+        self.capacity, self.per_layer = capacity, per_layer
+        self._tensors: dict[Any, Tensor] = {}
+
+    def of_layer(self, index: int, qkv: Tensor, kv_heads: int) -> Tensor:
+        key = index if self.per_layer else qkv.device
+        if key not in self._tensors:
+            self._tensors[key] = qkv.new_empty(2, kv_heads, self.capacity, qkv.shape[2])
+        return self._tensors[key]
+
+
+class Stack:
+    """A view of the model as it is now. Cheap to build, and built anew for every `generate`."""
+
+    def __init__(
+        self, model: nn.Module, architecture: Architecture, old_buffers: dict[Any, Tensor]
+    ) -> None:
+        anatomy = architecture.anatomy
+        self.architecture = architecture
+        self.embedding: Any = model.get_submodule(anatomy.embedding)
+        self.head = model.get_submodule(anatomy.head)
+        weight = self.embedding.weight
+        self.vocabulary, self.dtype = len(weight), weight.dtype
+        # accelerate keeps offloaded weights on the meta device, and moves inputs itself.
+        self.device = torch.device("cpu") if weight.is_meta else weight.device
+
+        kind = self.device.type
+        casts = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) != self.dtype
+        projections = Projections(old_buffers, None if casts else self.dtype)
+        parts: list[tuple[Any, ...]] = []
+        for layer in model.get_submodule(anatomy.layers).children():
+            norm, q, k, v, out, mlp_norm, gate, up, down = map(layer.get_submodule, anatomy.layer)
+            build = projections.build
+            parts.append(
+                (norm, build([q, k, v]), build([out]), mlp_norm, build([gate, up]), build([down]))
+            )
+        norms: list[Any] = [part[i] for part in parts for i in (0, 3)]
+        norms.append(model.get_submodule(anatomy.final_norm))
+        # A special module can return another dtype or device, which only modules can follow.
+        fused = projections.all_fused and all(map(self._is_plain_norm, norms))
+        built = [
+            FusedNorm(norm.weight, architecture.epsilon) if fused else ModuleNorm(norm)
+            for norm in norms
+        ]
+        self.final_norm = built.pop()
+        self.layers = [
+            Layer(first, part[1], part[2], second, part[4], part[5])
+            for part, first, second in zip(parts, built[0::2], built[1::2], strict=True)
+        ]
+
+        frequencies, self.rotation_scale = self._read_rotary(model)
+        self.buffers = projections.buffers
+        key = "frequencies", self.device
+        self.frequencies = old_buffers.get(
+            key, torch.empty(len(frequencies), device=self.device, dtype=torch.float32)
+        )
+        self.buffers[key] = self.frequencies.copy_(frequencies)
+
+        self.capturable = (
+            fused
+            and type(self.embedding) is nn.Embedding
+            and runs_as_written(self.embedding)
+            and kernel_serves(self.device, self.dtype, architecture.head_dim)
+        )
+        # A CUDA graph of `forward` stays right for as long as this stays the same.
+        self.fingerprint: object = None
+        if self.capturable:
+            read = [weight, self.frequencies, *projections.tensors, *(x.weight for x in norms)]
+            addresses = [None if x is None else (x.data_ptr(), x.shape) for x in read]
+            self.fingerprint = self.dtype, self.rotation_scale, addresses
+
+    def cache_bytes_per_token(self, per_layer: bool) -> int:
+        per_head = 2 * self.architecture.head_dim * self.dtype.itemsize
+        return per_head * self.architecture.kv_heads * (len(self.layers) if per_layer else 1)
+
+    def forward(
+        self, tokens: Tokens, cache: KVCache, pieces: Callable[[], list[sdpa.Piece]]
+    ) -> Tensor:
+        """The final hidden state of each token. `pieces` is asked only where SDPA attends."""
+        heads, kv_heads = self.architecture.heads, self.architecture.kv_heads
+        head_dim, count = self.architecture.head_dim, len(tokens.ids)
+        scale = head_dim**-0.5
+        angles = tokens.positions[:, None] * self.frequencies
+        rotation = torch.stack([angles.cos(), angles.sin()], dim=1).mul_(self.rotation_scale)
+        slots, spans = tokens.slots, tokens.spans[None]
+
+        residual, update = self.embedding(tokens.ids[None])[0], None
+        for index, layer in enumerate(self.layers):
+            residual, x = layer.attention_norm(residual, update)
+            qkv = layer.qkv(x).view(count, -1, head_dim)
+            if qkv.device != slots.device:
+                rotation, slots, spans = (t.to(qkv.device) for t in (rotation, slots, spans))
+            stored = cache.of_layer(index, qkv, kv_heads)
+            layers.rotate_and_cache(qkv, rotation, slots, stored)
+            q, k, v = qkv[None, :, :heads].transpose(1, 2), stored[:1], stored[1:]
+            x = attend(q, k, v, spans, 1, 0, scale, pieces).transpose(1, 2).view(count, -1)
+            residual, x = layer.mlp_norm(residual, layer.out(x))
+            update = layer.down(layers.swiglu(layer.gate_up(x).view(count, 2, -1)))
+        return self.final_norm(residual, update)[1]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.head(hidden[None])[0]
+
+    def _is_plain_norm(self, module: Any) -> bool:
+        return (
+            type(module).__name__ in RMS_NORMS
+            and runs_as_written(module)
+            and (module.weight.dtype, module.weight.device) == (self.dtype, self.device)
+        )
+
+    def _read_rotary(self, model: nn.Module) -> tuple[Tensor, float]:
+        architecture = self.architecture
+        if architecture.anatomy.rotary is None:
+            assert architecture.rope_theta is not None
+            steps = torch.arange(0, architecture.head_dim, 2, dtype=torch.float32)
+            return 1.0 / architecture.rope_theta ** (steps / architecture.head_dim), 1.0
+        rotary: Any = model.get_submodule(architecture.anatomy.rotary)
+        return rotary.inv_freq, rotary.attention_scaling
