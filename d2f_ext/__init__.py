@@ -1,0 +1,25 @@
+"""Fast decoding of diffusion language models."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from d2f_ext import ops
+from d2f_ext.decoding.d2f import D2F
+from d2f_ext.decoding.dream import Dream
+from d2f_ext.decoding.llada import LLaDA
+from d2f_ext.models.layout import Layout
+
+if TYPE_CHECKING:
+    from d2f_ext.loading import load
+    from d2f_ext.patching import patch, unpatch
+
+__all__ = ["D2F", "Dream", "LLaDA", "Layout", "load", "ops", "patch", "unpatch"]
+
+# These import transformers, which takes seconds that users of the ops need not pay.
+_LAZY = {"load": "loading", "patch": "patching", "unpatch": "patching"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'd2f_ext' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"d2f_ext.{_LAZY[name]}"), name)

@@ -1,0 +1,1 @@
+"""Decoders, which are policies, and the one runner that executes them."""

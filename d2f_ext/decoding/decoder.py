@@ -1,0 +1,47 @@
+"""What the runner asks of a decoder."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import ClassVar
+
+import numpy as np
+
+from d2f_ext.decoding.request import Plan, Request
+from d2f_ext.ops.rule import CommitRule
+
+
+class Decoder(ABC):
+    """A policy: which tokens to run, what they see, and which may commit by what rule."""
+
+    # Whether keys and values outlive the forward that made them.
+    caches: ClassVar[bool] = False
+
+    @abstractmethod
+    def rule(self, sampling: CommitRule) -> CommitRule:
+        """Adds this decoder's settings to a rule that holds the mask id and the sampling."""
+
+    @abstractmethod
+    def plans(self, request: Request, seed: int) -> Iterator[Plan]:
+        """A plan per forward. Each is asked for once the last one's commits are in the request."""
+
+    def guidance_weight(self) -> float:
+        """If positive, each request also runs with its prompt masked."""
+        return 0.0
+
+    def is_random(self) -> bool:
+        """Whether `plans` uses its seed."""
+        return False
+
+    def block_ends(self, request: Request, positions: np.ndarray) -> np.ndarray:
+        """Where each position's attention block ends. By default the answer is one block."""
+        if request.layout.prompt == "blocked":
+            raise ValueError(f"{type(self).__name__} cannot decode a 'blocked' layout; use D2F")
+        return np.full_like(positions, request.length)
+
+    def visible_ends(self, request: Request) -> np.ndarray:
+        """For each position, the end of the positions that it sees."""
+        positions = np.arange(request.length)
+        ends = self.block_ends(request, positions)
+        if request.layout.prompt == "causal":
+            ends[: request.prompt_len] = positions[: request.prompt_len] + 1
+        return ends

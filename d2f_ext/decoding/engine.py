@@ -1,0 +1,90 @@
+"""What a patched model keeps between calls: its KV cache and CUDA graphs, while they are valid."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import psutil
+import torch
+from torch import Tensor, nn
+
+from d2f_ext.decoding import graphs
+from d2f_ext.models.families import Architecture
+from d2f_ext.models.stack import KVCache, Stack
+
+# The share of free memory that the cache may take; a longer queue waits its turn.
+CACHE_SHARE = 0.6
+# Graphs hold the cache's address, so a cache that is kept is made roomy, and grows by doubling.
+SMALLEST_KEPT_CACHE = 4096
+# A cache above this share of the GPU's memory is given back when the call ends.
+KEPT_CACHE_SHARE = 0.1
+
+
+class Memory(NamedTuple):
+    free: int
+    total: int
+
+
+def memory_of(device: torch.device) -> Memory:
+    if device.type != "cuda":
+        host = psutil.virtual_memory()
+        return Memory(host.available, host.total)
+    free, total = torch.cuda.mem_get_info(device)
+    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return Memory(free + unused, total)
+
+
+class Kept(NamedTuple):
+    fingerprint: object
+    cache: KVCache
+    graphs: graphs.Graphs
+
+
+class Engine:
+    def __init__(self, model: nn.Module, architecture: Architecture) -> None:
+        self.model, self.architecture = model, architecture
+        self._lock = threading.Lock()
+        self._buffers: dict[Any, Tensor] = {}
+        self._kept: Kept | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Engine, (self.model, self.architecture)
+
+    def release(self) -> None:
+        self._buffers, self._kept = {}, None
+
+    @contextmanager
+    def session(self) -> Iterator[Stack]:
+        """One caller at a time gets the model as it is now."""
+        with self._lock, torch.inference_mode():
+            stack = Stack(self.model, self.architecture, self._buffers)
+            self._buffers = stack.buffers
+            if self._kept is not None and self._kept.fingerprint != stack.fingerprint:
+                self._kept = None
+            yield stack
+
+    def workspace(
+        self, stack: Stack, slots: Sequence[int], max_batch_size: int, per_layer: bool
+    ) -> tuple[KVCache, graphs.Graphs | None]:
+        """A cache for requests that need these numbers of slots, and graphs that use it."""
+        wanted = sum(sorted(slots)[-max_batch_size:])
+        kept = self._kept
+        if kept is not None and kept.cache.capacity >= wanted and kept.cache.per_layer >= per_layer:
+            return kept.cache, kept.graphs
+        kept = self._kept = None
+
+        recorder = graphs.recorder_for(stack.device) if stack.capturable else None
+        if recorder is None and len(slots) == 1:
+            return KVCache(wanted, per_layer), None
+        memory, token_bytes = memory_of(stack.device), stack.cache_bytes_per_token(per_layer)
+        affordable = max(int(CACHE_SHARE * memory.free) // token_bytes, max(slots))
+        if recorder is None:
+            return KVCache(min(wanted, affordable), per_layer), None
+        keepable = int(KEPT_CACHE_SHARE * memory.total) // token_bytes
+        roomy = min(max(SMALLEST_KEPT_CACHE, 1 << (wanted - 1).bit_length()), keepable)
+        cache = KVCache(min(max(wanted, roomy), affordable), per_layer)
+        captured = graphs.Graphs(recorder)
+        if cache.capacity <= keepable:
+            self._kept = Kept(stack.fingerprint, cache, captured)
+        return cache, captured

@@ -1,0 +1,66 @@
+"""CUDA graphs of the layers, one per window size, captured on first use."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# A larger step keeps the GPU busy for longer than its launches take, and runs uncaptured.
+WINDOWS = (16, 32, 64, 96, 128, 192, 256, 384, 512)
+
+
+def window_for(tokens: int) -> int | None:
+    return next((window for window in WINDOWS if window >= tokens), None)
+
+
+class Captured(NamedTuple):
+    inputs: Tensor
+    replay: Callable[[], None]
+    output: Tensor
+
+
+class CudaRecorder:
+    """Captures graphs that share one pool of memory."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.pool = torch.cuda.graph_pool_handle()
+        self.stream = torch.cuda.Stream(device)
+
+    def record(self, function: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.device(self.device):
+            # cuBLAS sets itself up for a stream at its first call there, which cannot be captured.
+            self.stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self.stream):
+                function()
+            with torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"):
+                output = function()
+            torch.cuda.current_stream().wait_stream(self.stream)
+        return graph.replay, output
+
+
+def recorder_for(device: torch.device) -> CudaRecorder | None:
+    return CudaRecorder(device) if device.type == "cuda" else None
+
+
+class Graphs:
+    def __init__(self, recorder: CudaRecorder) -> None:
+        self._recorder = recorder
+        self._captured: dict[int, Captured] = {}
+
+    def run(self, function: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+        """`function` of the inputs, copied to the device. The next run overwrites the result.
+
+        Running `function` twice on the same inputs must do no harm.
+        """
+        captured = self._captured.get(len(inputs))
+        if captured is None:
+            static = inputs.to(self._recorder.device, copy=True)
+            function(static)  # what it allocates for good must lie outside the graphs' pool
+            captured = Captured(static, *self._recorder.record(lambda: function(static)))
+            self._captured[len(inputs)] = captured
+        captured.inputs.copy_(inputs, non_blocking=True)
+        captured.replay()
+        return captured.output

@@ -1,0 +1,78 @@
+"""`load`."""
+
+import dataclasses
+import os
+from typing import Any
+
+import torch
+import transformers
+
+from d2f_ext.decoding.d2f import D2F
+from d2f_ext.decoding.decoder import Decoder
+from d2f_ext.decoding.generation import check_decoder
+from d2f_ext.models import checkpoints
+from d2f_ext.models.families import infer_layout, llama_settings
+from d2f_ext.models.layout import Layout
+from d2f_ext.models.sources import checkpoint_name, reading_weights, source_name
+from d2f_ext.models.tokenizers import end_of_turn_id, load_tokenizer
+from d2f_ext.patching import patch
+
+D2F_ADAPTERS = ("d2f_dream_base_7b_lora", "d2f_llada_instruct_8b_lora")
+# These choose the account and the cache, so they apply to the adapter too. `revision` does not.
+HUB_OPTIONS = ("token", "cache_dir", "local_files_only", "force_download")
+
+Name = str | os.PathLike[str]
+
+
+def load(
+    model: Name,
+    adapter: Name | None = None,
+    *,
+    dtype: torch.dtype | str | None = None,
+    device: torch.device | str | int | None = None,
+    decoder: Decoder | None = None,
+    layout: Layout | None = None,
+    **options: Any,
+) -> tuple[Any, Any]:
+    """Loads and patches a checkpoint, by hub id or folder, and returns it with its tokenizer.
+
+    No remote code runs. `dtype` defaults to the checkpoint's, and `device` to the GPU if there is
+    one. The published D2F adapters get the `D2F` decoder. Other options, such as `revision`,
+    `token` or `device_map`, go to transformers' `from_pretrained`.
+    """
+    if int(transformers.__version__.partition(".")[0]) < 5:
+        raise RuntimeError(
+            f"d2f_ext.load needs transformers 5, not {transformers.__version__}. Upgrade it, or "
+            "load the model yourself and call d2f_ext.patch(model)."
+        )
+    if device is not None and "device_map" in options:
+        raise ValueError("pass either device or device_map, not both")
+    if decoder is not None:
+        check_decoder(decoder)
+    options.pop("trust_remote_code", None)
+    name = source_name(model)
+    account = {key: options[key] for key in HUB_OPTIONS if key in options}
+    source = account | {key: options[key] for key in ("revision", "subfolder") if key in options}
+
+    # Everything that is quick to check comes before the weights.
+    hub_config = checkpoints.read_config(name, **source)
+    llama_settings(hub_config)
+    layout = infer_layout(hub_config) if layout is None else layout
+    tokenizer = load_tokenizer(name, **source)
+    if isinstance(layout, Layout) and layout.end_of_turn_id is None:
+        layout = dataclasses.replace(layout, end_of_turn_id=end_of_turn_id(tokenizer))
+    if adapter is not None:
+        from d2f_ext.models.adapters import Adapter  # PEFT takes a second to import
+
+        opened = Adapter.read(source_name(adapter), **account)
+        if decoder is None and checkpoint_name(adapter) in D2F_ADAPTERS:
+            decoder = D2F()
+
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    options.setdefault("device_map", torch.device(device))
+    with reading_weights(name):
+        loaded = checkpoints.load_model(name, hub_config, dtype, source, **options)
+    if adapter is not None:
+        loaded = opened.attach_to(loaded)
+    return patch(loaded, decoder=decoder, layout=layout), tokenizer

@@ -1,0 +1,115 @@
+"""`patch` and `unpatch`."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from d2f_ext.decoding.d2f import D2F
+from d2f_ext.decoding.decoder import Decoder
+from d2f_ext.decoding.diffusion_generate import DiffusionGenerate
+from d2f_ext.decoding.dream import Dream
+from d2f_ext.decoding.engine import Engine
+from d2f_ext.decoding.generation import Generate, check_decoder
+from d2f_ext.decoding.llada import LLaDA
+from d2f_ext.models.attention import swap_in_kernel
+from d2f_ext.models.families import Architecture, infer_layout
+from d2f_ext.models.layout import Layout
+from d2f_ext.models.overrides import Overrides
+from d2f_ext.models.sources import checkpoint_name
+
+Model = TypeVar("Model", bound=nn.Module)
+OVERRIDES = "_d2f_overrides"
+
+
+def patch(model: Model, *, decoder: Decoder | None = None, layout: Layout | None = None) -> Model:
+    """Gives this instance our kernels and a diffusion `generate`, in place, and returns it.
+
+    `model` is LLaDA, Dream, or with a `layout` transformers' Llama or Qwen2, and may be wrapped by
+    PEFT. `decoder` is what `generate` uses by default; without one, it is the model's own sampler.
+    Patching again keeps whatever is not given anew.
+    """
+    base = _base_model(model)
+    architecture = Architecture.of(base)
+    _check_adapters(model, base)
+    if isinstance(earlier := vars(base).get("generate"), Generate):
+        layout = earlier.layout if layout is None else layout
+        decoder = earlier.decoder if decoder is None else decoder
+    layout = infer_layout(base.config.to_dict()) if layout is None else layout
+    if not isinstance(layout, Layout):
+        raise TypeError(f"layout must be a d2f_ext.Layout, got {layout!r}")
+    decoder = own_sampler(layout) if decoder is None else decoder
+    check_decoder(decoder)
+
+    engine = Engine(base, architecture)
+    # Lays the weights out now, so that they do not move in the middle of the caller's work.
+    with engine.session() as stack:
+        if layout.mask_token_id >= stack.vocabulary:
+            raise ValueError(
+                f"mask_token_id {layout.mask_token_id} is outside the vocabulary of "
+                f"{stack.vocabulary}"
+            )
+    if stack.device.type == "cuda":
+        torch.cuda.empty_cache()
+
+    unpatch(base)
+    overrides, generate = Overrides(), Generate(engine, layout, decoder)
+    overrides.set(base, OVERRIDES, overrides)
+    overrides.set(base, "generate", generate)
+    overrides.set(base, "_apply", _ReleaseThenApply(engine))
+    if base.config.model_type == "Dream":
+        own = getattr(base, "diffusion_generate", None)
+        overrides.set(base, "diffusion_generate", DiffusionGenerate(generate, own))
+    swap_in_kernel(base, architecture, overrides)
+    return model
+
+
+def unpatch(model: Model) -> Model:
+    """Undoes `patch`, frees its caches, and returns the model."""
+    if (overrides := vars(_base_model(model)).get(OVERRIDES)) is not None:
+        overrides.restore()
+    return model
+
+
+def generate_of(model: nn.Module) -> Generate:
+    """A patched model's `generate`, which knows its layout and its default decoder."""
+    return vars(_base_model(model))["generate"]
+
+
+def own_sampler(layout: Layout) -> Decoder:
+    if layout.prompt != "bidirectional":
+        return D2F()
+    return Dream() if layout.shifted else LLaDA()
+
+
+@dataclass(repr=False, eq=False)
+class _ReleaseThenApply:
+    """`.to()` and its kin go through `_apply`; the cache must not stay behind on the old device."""
+
+    engine: Engine
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        self.engine.release()
+        return type(self.engine.model)._apply(self.engine.model, *arguments, **options)
+
+
+def _base_model(model: Any) -> Any:
+    """PEFT's and torch.compile's wrappers pass `generate` on to the model inside."""
+    model = getattr(model, "_orig_mod", model)
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def _check_adapters(model: Any, base: Any) -> None:
+    for name, config in getattr(model, "peft_config", {}).items():
+        if config.is_prompt_learning or config.is_adaption_prompt:
+            raise ValueError(
+                f"unsupported adapter {name!r}: {config.peft_type} adds virtual tokens"
+            )
+        trained_on, loaded = config.base_model_name_or_path, base.name_or_path
+        if trained_on and loaded and checkpoint_name(trained_on) != checkpoint_name(loaded):
+            warnings.warn(
+                f"the adapter was made for the base model {trained_on}, but is applied to {loaded}",
+                stacklevel=3,
+            )
