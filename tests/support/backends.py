@@ -1,4 +1,4 @@
-"""Where a test's ops run. Parametrise `backend` with one of these, and take the `device` fixture."""
+"""Where a test's ops run. Parametrise `backend` with these, and take the `device` fixture."""
 
 import pytest
 import torch
@@ -33,7 +33,6 @@ def use_backend(backend, route):
     elif kind == "shim":
         shim = shim_kernels()
         shim.set_order(variant)
-        shim.launches.clear()
         route(lambda device: shim)
     elif variant:
         kernels = native.CpuKernels()

@@ -46,13 +46,11 @@ class ShimKernels:
         self.module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(self.module)
         self.controls = ctypes.CDLL(str(path))
-        self.launches = []
         if site := os.environ.get("D2F_SKIP_BARRIER"):
             file, line = site.split(":")
             self.controls.simt_skip_barrier(file.encode(), int(line))
 
     def call(self, name, *arguments):
-        self.launches.append(name)
         getattr(self.module, name)(self.module.Target.gpu(0, 0), *arguments)
 
     def set_order(self, order):

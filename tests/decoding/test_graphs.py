@@ -1,0 +1,166 @@
+"""Decoding through captured graphs gives exactly what the same kernels give uncaptured."""
+
+import copy
+import gc
+import weakref
+from types import SimpleNamespace
+
+import pytest
+import torch
+from peft import LoraConfig
+
+import d2f_ext
+from d2f_ext.decoding import engine, graphs
+from d2f_ext.decoding.step import StepRunner
+from d2f_ext.patching import generate_of
+from tests.support import golden
+from tests.support.backends import on_cuda_source
+from tests.support.recorder import HostRecorder
+from tests.support.tiny import randomise_adapters
+
+pytestmark = on_cuda_source
+
+
+@pytest.fixture
+def counts(device, monkeypatch):
+    """How many graphs were captured, and how many replayed."""
+    counts = SimpleNamespace(captures=0, replays=0)
+    real_recorder_for = graphs.recorder_for
+
+    def recorder_for(device):
+        recorder = real_recorder_for(device) or HostRecorder(device, monkeypatch)
+
+        def record(function):
+            counts.captures += 1
+            replay, output = recorder.record(function)
+            return lambda: (setattr(counts, "replays", counts.replays + 1), replay()), output
+
+        return SimpleNamespace(device=device, record=record)
+
+    monkeypatch.setattr(graphs, "recorder_for", recorder_for)
+    return counts
+
+
+@pytest.fixture
+def model(device, counts):
+    return golden.load("dream", True, dtype=torch.bfloat16, device=device, decoder=d2f_ext.D2F(8))
+
+
+def logits_of(model, *lengths, **settings):
+    """Every step's logits, which show a stale weight or key even where the tokens would not."""
+    seen, batch = [], golden.padded([golden.ring_prompt(n) for n in lengths or (5,)])
+    with model.lm_head.register_forward_hook(lambda module, x, logits: seen.append(logits[0])):
+        model.generate(**batch, **{"max_new_tokens": 16, **settings})
+    return torch.cat(seen)
+
+
+def assert_as_uncaptured(model, *lengths, **settings):
+    captured = logits_of(model, *lengths, **settings)
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(graphs.Graphs, "run", lambda self, run, x: run(x.to(captured.device)))
+        assert torch.equal(captured, logits_of(copy.deepcopy(model), *lengths, **settings))
+    return captured
+
+
+def test_each_step_is_one_replay_and_graphs_serve_any_prompt(model, counts):
+    for length in (3, 4, 7, 20):
+        assert_as_uncaptured(model, length)
+    captures, counts.replays = counts.captures, 0
+    prompt = torch.tensor([golden.ring_prompt(11)])
+    output = model.generate(
+        prompt, max_new_tokens=24, temperature=0.3, return_dict_in_generate=True
+    )
+    assert counts.captures == captures == 2
+    assert counts.replays == output.forwards
+
+
+@pytest.mark.parametrize("decoder", [d2f_ext.D2F(8), d2f_ext.LLaDA(4, 8, 0.5), d2f_ext.Dream(3)])
+def test_batches_and_other_decoders(decoder, model, counts):
+    assert_as_uncaptured(model, 3, 17, 9, decoder=decoder, max_batch_size=2)
+    assert_as_uncaptured(model)
+    assert counts.replays > 0
+
+
+def test_padding_up_to_the_window_changes_no_token(model, monkeypatch):
+    prompt = torch.tensor([[3, 33]])
+    captured = model.generate(prompt, max_new_tokens=7)
+    monkeypatch.setattr(graphs, "WINDOWS", ())
+    assert torch.equal(captured, model.generate(prompt, max_new_tokens=7))
+
+
+def test_a_second_call_leaves_the_first_result_intact(model):
+    first = model.generate(torch.tensor([[3, 33]]), max_new_tokens=8, return_dict_in_generate=True)
+    saved = first.sequences.clone(), copy.deepcopy(first.commits)
+    model.generate(torch.tensor([[4, 70]]), max_new_tokens=8)
+    assert torch.equal(first.sequences, saved[0])
+    assert first.commits == saved[1]
+
+
+def update_in_place(model):
+    for parameter in model.parameters():
+        parameter.data *= 0.9
+
+
+def replace_a_weight(model):
+    projection = model.get_base_model().model.layers[0].mlp.up_proj
+    projection.weight = torch.nn.Parameter(-projection.weight.data)
+
+
+def switch_adapter(model):
+    model.add_adapter("other", LoraConfig(r=4, target_modules=["k_proj", "up_proj"]))
+    model.set_adapter("other")
+    randomise_adapters(model.eval())
+
+
+CHANGES = [
+    update_in_place,
+    replace_a_weight,
+    switch_adapter,
+    randomise_adapters,
+    lambda model: model.base_model.disable_adapter_layers(),
+    lambda model: model.merge_adapter(),
+    lambda model: model.to(torch.float16),
+]
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_graphs_follow_changes_to_the_model(change, model):
+    before = logits_of(model)
+    change(model)
+    assert not torch.equal(assert_as_uncaptured(model)[:8].float(), before[:8].float())
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, torch.OutOfMemoryError])
+@pytest.mark.parametrize("during", ["commit", "capture"])
+def test_the_call_after_an_exception_is_right(error, during, model, monkeypatch):
+    calls, forward = [], engine.Stack.forward
+
+    def fail(*arguments):
+        calls.append(None)
+        capturing = torch.cuda.is_available() and torch.cuda.is_current_stream_capturing()
+        if during == "commit" or capturing or len(calls) == 2 + torch.cuda.is_available():
+            raise error
+        return forward(*arguments)
+
+    with monkeypatch.context() as patches:
+        patches.setattr(
+            *((StepRunner, "_commit") if during == "commit" else (engine.Stack, "forward")), fail
+        )
+        with pytest.raises(error):
+            logits_of(model)
+    assert_as_uncaptured(model)
+
+
+def test_the_cache_grows_when_it_must(model, monkeypatch):
+    monkeypatch.setattr(engine, "SMALLEST_KEPT_CACHE", 1)
+    for length in (3, 70, 4):
+        assert_as_uncaptured(model, length)
+
+
+@pytest.mark.parametrize("let_go", [d2f_ext.unpatch, lambda model: model.to("cpu", torch.float32)])
+def test_the_cache_is_freed(let_go, model):
+    logits_of(model)
+    cache = weakref.ref(generate_of(model).engine._kept.cache)
+    let_go(model)
+    gc.collect()
+    assert cache() is None

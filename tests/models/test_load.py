@@ -1,0 +1,207 @@
+import json
+import shutil
+import subprocess
+import sys
+import warnings
+
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import d2f_ext
+from d2f_ext.patching import generate_of
+from tests.support import golden
+from tests.support.golden import DATA
+from tests.support.hub_classes import hub_model
+from tests.support.tiny import CAUSAL, randomise_adapters, tiny_model
+
+each_family = pytest.mark.parametrize("family", golden.FAMILIES)
+IDS = torch.tensor([[3, 33, 99, 99, 36, 99]])
+
+
+def copy_of(name, tmp_path, new_name=None):
+    return shutil.copytree(DATA / name, tmp_path / (new_name or name))
+
+
+def edit_tensors(path, edit):
+    tensors = {key: tensor.clone() for key, tensor in load_file(path).items()}
+    edit(tensors)
+    save_file(tensors, path, {"format": "pt"})
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def test_loads_with_no_prompt_and_no_warning():
+    program = (
+        "import sys, d2f_ext\n"
+        "for path in sys.argv[1:]:\n"
+        "    model, tokenizer = d2f_ext.load(path, path + '-d2f-lora')\n"
+        "    inputs = tokenizer(['$CDE', '#a'], return_tensors='pt', padding=True)\n"
+        "    ids = model.generate(**inputs, max_new_tokens=3)\n"
+        "    print(*tokenizer.batch_decode(ids, skip_special_tokens=True))"
+    )
+    folders = [DATA / f"{family}-tiny" for family in golden.FAMILIES]
+    result = subprocess.run(
+        [sys.executable, "-c", program, *folders], input="", capture_output=True, text=True
+    )
+    assert result.stdout == "$CDEFGH #abcd\n" * 2, result.stderr
+    assert [x for x in result.stderr.splitlines() if x and "Loading weights" not in x] == []
+
+
+def test_a_checkpoint_gets_the_decoder_it_was_trained_for(tmp_path):
+    assert generate_of(golden.shared("llada")).decoder == d2f_ext.LLaDA()
+    assert generate_of(golden.shared("dream", True)).decoder == d2f_ext.Dream()
+    published = copy_of("dream-tiny-d2f-lora", tmp_path, "D2F_Dream_Base_7B_Lora")
+    assert generate_of(d2f_ext.load(DATA / "dream-tiny", published)[0]).decoder == d2f_ext.D2F()
+
+
+@each_family
+def test_dtype(family):
+    assert golden.shared(family).dtype == torch.float32
+    assert golden.load(family, dtype=torch.bfloat16).dtype == torch.bfloat16
+
+
+@each_family
+def test_plain_calls_ignore_padding(family):
+    model, batch = golden.shared(family), golden.padded([IDS[0].tolist(), [5] * 9], "right")
+    torch.testing.assert_close(model(**batch).logits[:1, :6], model(IDS).logits, rtol=0, atol=1e-4)
+
+
+@each_family
+def test_a_saved_model_is_in_the_hubs_form(family, tmp_path):
+    model, tokenizer = d2f_ext.load(DATA / f"{family}-tiny", device="cpu")
+    model.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    for read, name in (
+        (load_file, "model.safetensors"),
+        (lambda p: json.loads(p.read_text()), "config.json"),
+    ):
+        saved, original = read(tmp_path / name), read(DATA / f"{family}-tiny" / name)
+        assert saved.keys() - {"torch_dtype"} == original.keys() - {"torch_dtype"}
+        assert all(torch.as_tensor(saved[key] == original[key]).all() for key in original)
+    assert torch.equal(d2f_ext.load(tmp_path, device="cpu")[0](IDS).logits, model(IDS).logits)
+
+
+@each_family
+def test_a_saved_adapter_opens_on_the_hubs_class(family, tmp_path):
+    model = golden.load(family, adapter=True)
+    randomise_adapters(model)
+    model.save_pretrained(tmp_path, save_embedding_layers=False)
+    on_hub_class = peft.PeftModel.from_pretrained(hub_model(family), tmp_path, torch_device="cpu")
+    reloaded = d2f_ext.load(DATA / f"{family}-tiny", tmp_path, device="cpu")[0]
+    for other in (on_hub_class, reloaded):
+        torch.testing.assert_close(other(IDS).logits, model(IDS).logits, rtol=0, atol=1e-4)
+
+
+def test_any_lora_of_the_hubs_llada_gives_pefts_logits(tmp_path):
+    config = peft.LoraConfig(
+        target_modules=r".*blocks\.\d\.(ff_out|ff_proj|attn_out)",
+        rank_pattern={"1.ff_out": 2},
+        alpha_pattern={"ff_proj": 3},
+        modules_to_save=["ln_f"],
+    )
+    original = peft.get_peft_model(hub_model("llada"), config).eval()
+    for parameter in filter(lambda p: p.requires_grad, original.parameters()):
+        parameter.data += 0.05 * torch.randn_like(parameter)
+    original.save_pretrained(tmp_path)
+    loaded = d2f_ext.load(DATA / "llada-tiny", tmp_path, device="cpu")[0]
+    torch.testing.assert_close(loaded(IDS).logits, original(IDS).logits, rtol=0, atol=1e-4)
+
+
+@each_family
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda x: x.update({"base_model.model.extra.lora_A.weight": torch.ones(1)}), "unused"),
+        (lambda x: x.popitem(), "missing"),
+        (lambda x: x.update({min(x): torch.ones(3, 3)}), "does not fit"),
+    ],
+)
+def test_an_adapter_loads_whole_or_not_at_all(family, edit, message, tmp_path):
+    adapter = copy_of(f"{family}-tiny-d2f-lora", tmp_path)
+    edit_tensors(adapter / "adapter_model.safetensors", edit)
+    with pytest.raises(ValueError, match=message):
+        d2f_ext.load(DATA / f"{family}-tiny", adapter)
+
+
+@pytest.mark.parametrize(("base", "other"), [golden.FAMILIES, golden.FAMILIES[::-1]])
+def test_an_adapter_of_another_family_is_an_error(base, other):
+    with pytest.raises(ValueError, match=f"base model {other}-tiny"):
+        d2f_ext.load(DATA / f"{base}-tiny", DATA / f"{other}-tiny-d2f-lora")
+
+
+def test_an_adapter_that_names_another_base_is_reported(tmp_path):
+    adapter = copy_of("dream-tiny-d2f-lora", tmp_path)
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path="org/Other-7B")
+    with pytest.warns(UserWarning, match="org/Other-7B"):
+        d2f_ext.load(DATA / "dream-tiny", adapter)
+
+
+def test_a_llada_adapter_that_peft_dropped_is_an_error():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        model = peft.PeftModel.from_pretrained(golden.load("llada"), DATA / "llada-tiny-d2f-lora")
+    with pytest.raises(ValueError, match=r"d2f_ext\.load"):
+        model.generate(IDS, max_new_tokens=2)
+
+
+@each_family
+def test_a_checkpoint_with_a_missing_tensor_is_an_error(family, tmp_path):
+    folder = copy_of(f"{family}-tiny", tmp_path)
+    edit_tensors(folder / "model.safetensors", lambda tensors: tensors.popitem())
+    with pytest.raises(ValueError, match="lacks tensors"):
+        d2f_ext.load(folder)
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "adapter_model.safetensors"])
+def test_a_truncated_file_is_named(file, tmp_path):
+    folders = copy_of("dream-tiny", tmp_path), copy_of("dream-tiny-d2f-lora", tmp_path)
+    [path] = tmp_path.glob(f"*/{file}")
+    path.write_bytes(path.read_bytes()[:5000])
+    with pytest.raises(ValueError, match=f"{path.parent} .*damaged"):
+        d2f_ext.load(*folders)
+
+
+def test_what_is_not_a_supported_checkpoint_is_named(tmp_path):
+    with pytest.raises(OSError, match=r"config\.json"):
+        d2f_ext.load(tmp_path)
+    with pytest.raises(OSError, match="no such folder"):
+        d2f_ext.load(tmp_path / "absent")
+    with pytest.raises(OSError, match="no such folder"):
+        d2f_ext.load(DATA / "dream-tiny", tmp_path / "absent")
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
+    with pytest.raises(ValueError, match="unsupported model type 'gpt2'"):
+        d2f_ext.load(tmp_path)
+
+
+def test_llama_needs_a_layout(tmp_path):
+    tiny_model().save_pretrained(tmp_path)
+    for file in (DATA / "dream-tiny").glob("tokenizer*"):
+        shutil.copy(file, tmp_path)
+    with pytest.raises(ValueError, match="layout="):
+        d2f_ext.load(tmp_path)
+    assert generate_of(d2f_ext.load(tmp_path, layout=CAUSAL)[0]).layout == CAUSAL
+
+
+def test_the_chat_templates_end_of_turn_stops_decoding(tmp_path):
+    folder = copy_of("llada-tiny", tmp_path)
+    template = "{% for m in messages %}{{ m['content'] }}<|unk|>\n{% endfor %}"
+    edit_json(folder / "tokenizer_config.json", chat_template=template)
+    model = d2f_ext.load(folder, device="cpu")[0]
+    model.lm_head.register_forward_hook(lambda m, x, y: y.index_fill(-1, torch.tensor(96), 1e3))
+    assert model.generate(IDS[:, :2], max_new_tokens=9)[0].tolist() == [3, 33, 96]
+
+
+@each_family
+def test_a_model_split_with_device_map(family, tmp_path):
+    places = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.layers.0"], "cpu")
+    places |= dict.fromkeys(["model.layers.1", "model.norm", "lm_head"], "disk")
+    if torch.cuda.is_available():
+        places["model.layers.0"] = 0
+    split = golden.load(family, device_map=places, offload_folder=tmp_path)
+    settings = {"max_new_tokens": 24, "decoder": d2f_ext.D2F(8)}
+    expected = golden.shared(family).generate(IDS[:, :2], **settings)
+    assert torch.equal(split.generate(IDS[:, :2], **settings), expected)
