@@ -6,7 +6,9 @@ runs the module's own code, so it behaves exactly as before.
 
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -26,17 +28,28 @@ IMPLEMENTATION = "d2f_ext"
 LONG_PREFILL = 1024
 
 
+# The mask as the running layer was given it. Some layers hand SDPA a copy of their own.
+_LAYER_MASK: ContextVar[Tensor | None] = ContextVar("layer_mask", default=None)
+
+
+@contextmanager
+def _layer_mask(mask: object) -> Iterator[None]:
+    token = _LAYER_MASK.set(mask if isinstance(mask, Tensor) else None)
+    try:
+        yield
+    finally:
+        _LAYER_MASK.reset(token)
+
+
 class MaskReader:
     """Turns a forward's mask into spans at the first layer, and remembers them for the rest."""
 
     latest: tuple[weakref.ref[Tensor], Tensor | None] | None = None
 
-    def spans(
-        self, mask: Tensor, source: Tensor, first: bool, q: Tensor, k: Tensor
-    ) -> Tensor | None:
-        """`source` is the mask as the layer was given it, which some layers then copy."""
+    def spans(self, mask: Tensor, first: bool, q: Tensor, k: Tensor) -> Tensor | None:
         if torch.compiler.is_compiling() or native.is_capturing(mask):
             return None
+        source = mask if (given := _LAYER_MASK.get()) is None else given
         if first:
             self.latest = weakref.ref(source), mask_to_spans(mask, q.shape[2], k.shape[2])
         latest = self.latest
@@ -62,7 +75,6 @@ class KernelAttention:
         dropout_p: float = 0.0,
         is_causal: bool = False,
         scale: float | None = None,
-        source: Tensor | None = None,
     ) -> Tensor | None:
         """SDPA's result, or None to leave this call to SDPA."""
         q, k, v = query, key, value
@@ -82,15 +94,22 @@ class KernelAttention:
             return ops.block_causal_attention(
                 q, k, v, block_size=1 if is_causal else max(keys, 1), scale=scale
             )
-        source = attn_mask if source is None else source
-        spans = None if is_causal else self.masks.spans(attn_mask, source, self.first, q, k)
+        spans = None if is_causal else self.masks.spans(attn_mask, self.first, q, k)
         return None if spans is None else ops.span_attention(q, k, v, spans, scale=scale)
 
 
 class LLaDAAttention(KernelAttention):
-    """Stands in for the hub block's `_scaled_dot_product_attention`."""
+    """Stands in for two methods of the hub's block."""
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, *settings: Any, **named: Any) -> Tensor:
+    def attention(self, *arguments: Any, **named: Any) -> Any:
+        own = type(self.module).attention
+        bias = named.get("attention_bias", arguments[3] if len(arguments) > 3 else None)
+        if bias is None or torch.compiler.is_compiling():
+            return own(self.module, *arguments, **named)
+        with _layer_mask(bias):
+            return own(self.module, *arguments, **named)
+
+    def sdpa(self, q: Tensor, k: Tensor, v: Tensor, *settings: Any, **named: Any) -> Tensor:
         result = self.attend(q, k, v, *settings, **named)
         if result is None:
             own = type(self.module)._scaled_dot_product_attention
@@ -111,18 +130,20 @@ class InlineAttention(KernelAttention):
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
         hidden = arguments[0] if arguments else named["hidden_states"]
-        if hidden.requires_grad or not kernel_serves(
-            hidden.device, hidden.dtype, self.module.head_dim
+        if (
+            hidden.requires_grad
+            or torch.compiler.is_compiling()
+            or not kernel_serves(hidden.device, hidden.dtype, self.module.head_dim)
         ):
             return self.forward(*arguments, **named)
-        with _RedirectSdpa(self, named.get("attention_mask")):
+        with _layer_mask(named.get("attention_mask")), _RedirectSdpa(self):
             return self.forward(*arguments, **named)
 
 
 class _RedirectSdpa(TorchFunctionMode):
-    def __init__(self, layer: InlineAttention, source: Any) -> None:
+    def __init__(self, layer: InlineAttention) -> None:
         super().__init__()
-        self.layer, self.source = layer, source if isinstance(source, Tensor) else None
+        self.layer = layer
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -131,9 +152,7 @@ class _RedirectSdpa(TorchFunctionMode):
         if function is scaled_dot_product_attention and "enable_gqa" not in kwargs:
             q, k, v, *settings = args
             group = self.layer.module.num_key_value_groups  # undoes the module's repeat of heads
-            result = self.layer.attend(
-                q, k[:, ::group], v[:, ::group], *settings, **kwargs, source=self.source
-            )
+            result = self.layer.attend(q, k[:, ::group], v[:, ::group], *settings, **kwargs)
             if result is not None:
                 return result
         return function(*args, **kwargs)
@@ -194,7 +213,9 @@ def swap_in_kernel(model: nn.Module, architecture: Architecture, overrides: Over
         parts = module, masks, index == 0
         functions = getattr(_source_of(module), "ALL_ATTENTION_FUNCTIONS", None)
         if anatomy is HUB_LLADA:
-            overrides.set(module, "_scaled_dot_product_attention", LLaDAAttention(*parts))
+            stand_in = LLaDAAttention(*parts)
+            overrides.set(module, "attention", stand_in.attention)
+            overrides.set(module, "_scaled_dot_product_attention", stand_in.sdpa)
         elif functions is None:
             overrides.set(module, "forward", InlineAttention(*parts))
         else:

@@ -63,13 +63,17 @@ class LLaDALlamaBlock(nn.Module):
     ):
         return nn.functional.scaled_dot_product_attention(q, k, v, attn_mask, dropout_p)
 
+    def attention(self, q, k, v, attention_bias=None, layer_past=None, use_cache=False):
+        q, k, v = map(split_heads, (q, k, v))
+        mask = None if attention_bias is None else attention_bias.clone()
+        h = self._scaled_dot_product_attention(
+            self.rotary_emb(q), self.rotary_emb(k), v, attn_mask=mask, dropout_p=0.0
+        )
+        return self.attn_out(h.transpose(1, 2).flatten(2)), None
+
     def forward(self, x, attention_bias=None):
         h = self.attn_norm(x)
-        q, k, v = (split_heads(project(h)) for project in (self.q_proj, self.k_proj, self.v_proj))
-        h = self._scaled_dot_product_attention(
-            self.rotary_emb(q), self.rotary_emb(k), v, attn_mask=attention_bias, dropout_p=0.0
-        )
-        x = x + self.attn_out(h.transpose(1, 2).flatten(2))
+        x = x + self.attention(self.q_proj(h), self.k_proj(h), self.v_proj(h), attention_bias)[0]
         h = self.ff_norm(x)
         return x + self.ff_out(nn.functional.silu(self.ff_proj(h)) * self.up_proj(h))
 
