@@ -5,70 +5,72 @@
 namespace d2f {
 namespace {
 
-// Reads the tensors of one call, which all have the dtype of the first and are read in chunks.
-struct Operands {
-  const Target& target;
-  const Tensor first;
-
-  Operands(const Target& target, py::handle object, const char* name, size_t dimensions)
-      : target(target), first(object, name, dimensions, target) {
-    require(first.dtype == DType::kBFloat16 || first.dtype == DType::kFloat16, name,
-            "is not bf16 or fp16");
-    data(object, name, first.shape);
-  }
-
-  void* data(py::handle object, const char* name, const Shape& shape) const {
-    void* data = dense<void>(object, name, first.dtype, shape, target);
+// A 16-bit tensor that is read in 16-byte chunks, and may have gaps between its tokens.
+struct Rows : Tensor {
+  Rows(py::handle object, const char* name, size_t dimensions, const Target& target)
+      : Tensor(object, name, dimensions, target) {
+    require(dtype == DType::kBFloat16 || dtype == DType::kFloat16, name, "is not bf16 or fp16");
     require(
-        shape.back() > 0 && shape.back() % 8 == 0 && reinterpret_cast<uintptr_t>(data) % 16 == 0,
+        shape.back() > 0 && shape.back() % 8 == 0 && has_aligned_rows() && is_dense(dimensions - 1),
         name, "has rows that are not whole, aligned 16-byte chunks");
-    return data;
   }
+
+  int64_t chunk_stride() const { return strides[0] / 8; }
 };
+
+void* dense_rows(py::handle object, const char* name, DType dtype, const Shape& shape,
+                 const Target& target) {
+  dense<void>(object, name, dtype, shape, target);
+  return Rows(object, name, shape.size(), target).data;
+}
 
 void add_rms_norm(const Target& target, py::handle residual, py::handle update, py::handle weight,
                   float epsilon, py::handle out) {
-  const Operands in(target, residual, "residual", 2);
-  const Tensor& x = in.first;
-  require(x.size(1) <= kMaxNormWidth, "residual", "is too wide");
-  const NormParams p{x.dtype,
-                     x.size(0),
-                     x.size(1),
-                     epsilon,
-                     x.data,
-                     update.is_none() ? nullptr : in.data(update, "update", x.shape),
-                     in.data(weight, "weight", {x.shape[1]}),
-                     in.data(out, "out", x.shape)};
+  const Tensor x(residual, "residual", 2, target);
+  NormParams p{};
+  p.dtype = x.dtype;
+  p.tokens = x.size(0);
+  p.width = x.size(1);
+  p.epsilon = epsilon;
+  require(p.width <= kMaxNormWidth, "residual", "is too wide");
+  p.residual = dense_rows(residual, "residual", x.dtype, x.shape, target);
+  p.weight = dense_rows(weight, "weight", x.dtype, {p.width}, target);
+  p.out = dense_rows(out, "out", x.dtype, x.shape, target);
+  if (!update.is_none()) {
+    const Rows rows(update, "update", 2, target);
+    require(rows.dtype == x.dtype && rows.shape == x.shape, "update", "does not match residual");
+    p.update = rows.data;
+    p.update_stride = rows.chunk_stride();
+  }
   run_on_gpu(target, [&](auto stream) { add_rms_norm_cuda(p, stream); });
 }
 
 void rotate_and_cache(const Target& target, py::handle qkv, py::handle rotation, py::handle slots,
                       py::handle cache) {
-  const Operands in(target, qkv, "qkv", 3);
-  const Tensor store(cache, "cache", 4, target);
+  const Rows x(qkv, "qkv", 3, target), store(cache, "cache", 4, target);
   RotaryParams p{};
-  p.dtype = in.first.dtype;
-  p.tokens = in.first.size(0);
-  p.head_dim = in.first.size(2);
+  p.dtype = x.dtype;
+  p.tokens = x.size(0);
+  p.head_dim = x.size(2);
   p.kv_heads = store.size(1);
   p.capacity = store.size(2);
-  p.heads = in.first.size(1) - 2 * p.kv_heads;
-  require(p.heads > 0 && p.head_dim % 16 == 0 && in.first.shape[1] * p.head_dim <= 1 << 29, "qkv",
+  p.heads = x.size(1) - 2 * p.kv_heads;
+  require(p.heads > 0 && p.head_dim % 16 == 0 && x.shape[1] * p.head_dim <= 1 << 29, "qkv",
           "has the wrong shape");
-  p.qkv = in.first.data;
+  p.qkv = x.data;
+  p.qkv_stride = x.chunk_stride();
   p.rotation =
       dense<float>(rotation, "rotation", DType::kFloat32, {p.tokens, 2, p.head_dim / 2}, target);
   p.slots = dense<int64_t>(slots, "slots", DType::kInt64, {p.tokens}, target);
-  p.cache = in.data(cache, "cache", {2, p.kv_heads, p.capacity, p.head_dim});
+  p.cache = dense<void>(cache, "cache", x.dtype, {2, p.kv_heads, p.capacity, p.head_dim}, target);
   run_on_gpu(target, [&](auto stream) { rotate_and_cache_cuda(p, stream); });
 }
 
 void swiglu(const Target& target, py::handle gate_up, py::handle out) {
-  const Operands in(target, gate_up, "gate_up", 3);
-  const Tensor& x = in.first;
+  const Rows x(gate_up, "gate_up", 3, target);
   require(x.size(1) == 2, "gate_up", "has the wrong shape");
-  const SwigluParams p{x.dtype, x.size(0), x.size(2), x.data,
-                       in.data(out, "out", {x.shape[0], x.shape[2]})};
+  void* result = dense_rows(out, "out", x.dtype, {x.shape[0], x.shape[2]}, target);
+  const SwigluParams p{x.dtype, x.size(0), x.size(2), x.data, x.chunk_stride(), result};
   run_on_gpu(target, [&](auto stream) { swiglu_cuda(p, stream); });
 }
 

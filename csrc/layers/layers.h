@@ -1,5 +1,6 @@
-// The elementwise work between a layer's matrix products, fused. For bf16 and fp16; every tensor is
-// contiguous and 16-byte aligned, and every width is a multiple of 8.
+// The elementwise work between a layer's matrix products, fused. For bf16 and fp16; rows are
+// contiguous and 16-byte aligned, and every width is a multiple of 8. Only the output of a matrix
+// product can have gaps between its rows; its stride is counted in 16-byte chunks.
 #pragma once
 
 #include "common/dtype.h"
@@ -16,6 +17,7 @@ struct NormParams {
   float epsilon;
   void* residual;      // [tokens, width]
   const void* update;  // [tokens, width], or null
+  int64_t update_stride;
   const void* weight;  // [width]
   void* out;           // [tokens, width]
 };
@@ -25,6 +27,7 @@ struct RotaryParams {
   DType dtype;
   int tokens, heads, kv_heads, head_dim, capacity;  // head_dim is a multiple of 16
   void* qkv;                                        // [tokens, heads + 2 kv_heads, head_dim]
+  int64_t qkv_stride;
   const float* rotation;  // [tokens, 2, head_dim / 2]: cosines, then sines, of any positions
   const int64_t* slots;   // [tokens]; a token whose slot is outside the cache is not written
   void* cache;            // [2, kv_heads, capacity, head_dim]
@@ -35,7 +38,8 @@ struct SwigluParams {
   DType dtype;
   int tokens, width;
   const void* gate_up;  // [tokens, 2, width]
-  void* out;            // [tokens, width]
+  int64_t gate_up_stride;
+  void* out;  // [tokens, width]
 };
 
 void add_rms_norm_cuda(const NormParams& params, Stream stream);

@@ -25,7 +25,8 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
     weights[turn] = static_cast<const uint4*>(p.weight)[chunk];
     if (p.update != nullptr) {
       auto sum = Chunk<T>::unpack(inputs[turn]);
-      auto update = Chunk<T>::unpack(static_cast<const uint4*>(p.update)[row + chunk]);
+      auto update = Chunk<T>::unpack(
+          static_cast<const uint4*>(p.update)[blockIdx.x * p.update_stride + chunk]);
 #pragma unroll
       for (int i = 0; i < kChunkSize; ++i) sum[i] += update[i];
       *residual = inputs[turn] = sum.pack();

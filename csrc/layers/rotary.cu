@@ -21,7 +21,7 @@ __global__ void __launch_bounds__(kThreads)
   if (thread >= threads_per_token(p)) return;
   const int half = p.head_dim / 2 / kChunkSize, head = thread / half, chunk = thread % half;
 
-  uint4* place = static_cast<uint4*>(p.qkv) + 2 * (token * threads_per_token(p) + head * half);
+  uint4* place = static_cast<uint4*>(p.qkv) + token * p.qkv_stride + 2 * head * half;
   uint4 low = place[chunk], high = place[half + chunk];
   if (head < p.heads + p.kv_heads) {
     const float* cosines = p.rotation + token * p.head_dim + chunk * kChunkSize;

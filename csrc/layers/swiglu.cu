@@ -13,7 +13,7 @@ __global__ void __launch_bounds__(kThreads) swiglu(const __grid_constant__ Swigl
   const int64_t token = blockIdx.x / blocks_per_token;
   const int chunk = blockIdx.x % blocks_per_token * kThreads + threadIdx.x;
   if (chunk >= chunks) return;
-  const uint4* source = static_cast<const uint4*>(p.gate_up) + 2 * token * chunks + chunk;
+  const uint4* source = static_cast<const uint4*>(p.gate_up) + token * p.gate_up_stride + chunk;
   auto gate = Chunk<T>::unpack(source[0]), up = Chunk<T>::unpack(source[chunks]);
 #pragma unroll
   for (int i = 0; i < kChunkSize; ++i) {

@@ -19,8 +19,8 @@ SCORE_OF_ALG = {
     "topk_margin": "margin",
     "entropy": "entropy",
 }
-SAMPLER_DEFAULTS = {"steps": 512, "alg": "origin", "alg_temp": None, "eps": 1e-3}
-OTHER_DEFAULTS = {
+SAMPLER_DEFAULTS: dict[str, Any] = {"steps": 512, "alg": "origin", "alg_temp": None, "eps": 1e-3}
+OTHER_DEFAULTS: dict[str, Any] = {
     "temperature": 0.0,
     "top_p": None,
     "top_k": None,

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import psutil
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from d2f_ext.decoding import graphs
 from d2f_ext.models.families import Architecture
+from d2f_ext.models.projections import Buffers
 from d2f_ext.models.stack import KVCache, Stack
 
 # The share of free memory that the cache may take; a longer queue waits its turn.
@@ -45,21 +46,21 @@ class Engine:
     def __init__(self, model: nn.Module, architecture: Architecture) -> None:
         self.model, self.architecture = model, architecture
         self._lock = threading.Lock()
-        self._buffers: dict[Any, Tensor] = {}
+        self._buffers = Buffers()
         self._kept: Kept | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Engine, (self.model, self.architecture)
 
     def release(self) -> None:
-        self._buffers, self._kept = {}, None
+        self._buffers, self._kept = Buffers(), None
 
     @contextmanager
     def session(self) -> Iterator[Stack]:
         """One caller at a time gets the model as it is now."""
         with self._lock, torch.inference_mode():
+            self._buffers = Buffers(self._buffers)
             stack = Stack(self.model, self.architecture, self._buffers)
-            self._buffers = stack.buffers
             if self._kept is not None and self._kept.fingerprint != stack.fingerprint:
                 self._kept = None
             yield stack
@@ -74,7 +75,7 @@ class Engine:
             return kept.cache, kept.graphs
         kept = self._kept = None
 
-        recorder = graphs.recorder_for(stack.device) if stack.capturable else None
+        recorder = graphs.recorder_for(stack.device) if stack.fingerprint else None
         if recorder is None and len(slots) == 1:
             return KVCache(wanted, per_layer), None
         memory, token_bytes = memory_of(stack.device), stack.cache_bytes_per_token(per_layer)

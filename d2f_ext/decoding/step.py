@@ -92,7 +92,8 @@ class StepRunner:
 
         def run(packed: Tensor) -> Tensor:
             head, tail = packed.split([3 * size, 2 * size])
-            tokens = Tokens(*head.view(3, size), tail.view(torch.int32).view(size, 4))
+            ids, positions, slots = head.view(3, size)
+            tokens = Tokens(ids, positions, slots, tail.view(torch.int32).view(size, 4))
             return self.stack.forward(tokens, self.cache, pieces)
 
         if self.graphs is not None and window is not None:

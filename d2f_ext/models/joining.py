@@ -1,5 +1,6 @@
 """Lays parameters side by side in memory, so that one matrix product serves them all."""
 
+import math
 import weakref
 from collections.abc import Sequence
 from itertools import accumulate
@@ -11,29 +12,38 @@ from torch import Tensor
 _BLOCKS: weakref.WeakValueDictionary[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
 
 
-def joined(parameters: Sequence[Tensor]) -> Tensor:
-    """The parameters' concatenation, sharing their memory. Moves them if they lie elsewhere."""
+def joined(parameters: Sequence[Tensor], spare_rows: int = 0) -> Tensor:
+    """The parameters' concatenation, sharing their memory. Moves them if they lie elsewhere.
+
+    It ends in `spare_rows` rows for the caller's use, which start as zeros.
+    """
     first = parameters[0]
-    if len(parameters) == 1:
+    if len(parameters) == 1 and spare_rows == 0:
         return first
+    shape = sum(map(len, parameters)) + spare_rows, *first.shape[1:]
     offsets = [0, *accumulate(parameter.nbytes for parameter in parameters)]
     block = _BLOCKS.get(first.data_ptr())
     if (
         block is None
-        or block.nbytes() != offsets[-1]
+        or block.nbytes() < first.nbytes // len(first) * shape[0]
         or any(
             parameter.data_ptr() != block.data_ptr() + offset or not parameter.is_contiguous()
             for parameter, offset in zip(parameters, offsets, strict=False)
         )
     ):
-        block = _move_together(parameters, offsets)
-    return first.new_empty(0).set_(block).view(-1, *first.shape[1:])
+        block = _move_together(parameters, offsets, spare_rows)
+    return first.new_empty(0).set_(block)[: math.prod(shape)].view(shape)
 
 
-def _move_together(parameters: Sequence[Tensor], offsets: list[int]) -> torch.UntypedStorage:
+def _move_together(
+    parameters: Sequence[Tensor], offsets: list[int], spare_rows: int
+) -> torch.UntypedStorage:
+    first = parameters[0]
     # A parameter must stay what it was: trainable, unless it was made in inference mode.
-    with torch.inference_mode(parameters[0].is_inference()), torch.no_grad():
-        block = torch.cat(list(parameters)).untyped_storage()
+    with torch.inference_mode(first.is_inference()), torch.no_grad():
+        block = torch.cat(
+            [*parameters, first.new_zeros(spare_rows, *first.shape[1:])]
+        ).untyped_storage()
         for parameter, begin, end in zip(parameters, offsets, offsets[1:], strict=False):
             # A storage of its own over the block's memory, so that nothing that saves or copies
             # the parameter sees it as shared.

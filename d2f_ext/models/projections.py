@@ -1,15 +1,14 @@
-"""Projections of one input as one matrix product, with their LoRA adapters as two small ones."""
+"""Projections of one input as one matrix product, with their LoRA adapters as one more."""
 
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
 
 from d2f_ext.models.joining import joined
+from d2f_ext.ops.layers import linear
 
 
 def runs_as_written(module: nn.Module) -> bool:
@@ -61,24 +60,26 @@ def read_linear(module: Any) -> Linear | None:
     return plain
 
 
-@dataclass
-class FusedProjection:
-    """Adapters stay separate: merging into 16-bit weights rounds off much of their update."""
+class FusedProjection(NamedTuple):
+    """Adapters stay separate: merging into 16-bit weights rounds off much of their update.
+
+    Their down projections are extra rows of `weight`, so they cost no product of their own.
+    """
 
     weight: Tensor
     bias: Tensor | None
-    down: Tensor | None = None  # [width in, ranks]
-    up: Tensor | None = None  # [ranks, width out], block-diagonal and scaled
+    up: Tensor | None  # [ranks, width out], block-diagonal and scaled
 
     def __call__(self, x: Tensor) -> Tensor:
+        """The result's rows may have gaps between them."""
         out = linear(x, self.weight, self.bias)
-        if self.down is not None and self.up is not None:
-            out.addmm_(x @ self.down, self.up)
-        return out
+        if self.up is None:
+            return out
+        out, low_rank = out.split([self.up.shape[1], len(self.up)], dim=1)
+        return out.addmm_(low_rank, self.up)
 
 
-@dataclass
-class ModuleProjection:
+class ModuleProjection(NamedTuple):
     """Quantised, hooked or otherwise special modules are called as they are."""
 
     modules: Sequence[nn.Module]
@@ -91,50 +92,57 @@ class ModuleProjection:
 Projection = FusedProjection | ModuleProjection
 
 
-class Projections:
-    """Builds a model's projections, and records every tensor that they read.
+class Buffers:
+    """Tensors whose addresses last from one call to the next, as a CUDA graph needs."""
 
-    Adapters are copied afresh into `buffers`, whose addresses last from one build to the next, so
-    a CUDA graph sees updated or switched adapters without a new capture.
-    """
+    def __init__(self, earlier: "Buffers | None" = None) -> None:
+        self._earlier: dict[Any, Tensor] = {} if earlier is None else earlier._tensors
+        self._tensors: dict[Any, Tensor] = {}
+        self._claimed: set[int] = set()
 
-    def __init__(self, old_buffers: dict[Any, Tensor], dtype: torch.dtype | None) -> None:
-        self._old_buffers, self._dtype = old_buffers, dtype
-        self.buffers: dict[Any, Tensor] = {}
-        self.tensors: list[Tensor | None] = []
-        self.all_fused = True
+    def claim_rows_after(self, weight: Tensor) -> bool:
+        """False if a layer that shares this weight has its own adapters there already."""
+        is_free = id(weight) not in self._claimed
+        self._claimed.add(id(weight))
+        return is_free
 
-    def build(self, modules: Sequence[nn.Module]) -> Projection:
-        linears = [found for found in map(read_linear, modules) if found is not None]
-        kinds = {(x.base.weight.dtype, x.base.weight.device, x.base.bias is None) for x in linears}
-        if len(linears) < len(modules) or len(kinds) > 1 or kinds.pop()[0] != self._dtype:
-            self.all_fused = False
-            return ModuleProjection(modules)
-        biases = [x.base.bias for x in linears if x.base.bias is not None]
-        fused = FusedProjection(
-            joined([x.base.weight for x in linears]), joined(biases) if biases else None
+    def take(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+        key = len(self._tensors), shape, dtype, device
+        tensor = self._earlier.pop(key, None)
+        self._tensors[key] = (
+            torch.empty(shape, dtype=dtype, device=device) if tensor is None else tensor
         )
-        if any(x.adapters for x in linears):
-            fused.down, fused.up = self._pack(linears, fused.weight)
-        self.tensors += vars(fused).values()
-        return fused
+        return self._tensors[key]
 
-    def _pack(self, linears: list[Linear], weight: Tensor) -> tuple[Tensor, Tensor]:
-        ranks = tuple(tuple(len(adapter.down) for adapter in x.adapters) for x in linears)
-        total = -(-sum(map(sum, ranks)) // 8) * 8  # tensor cores want aligned rows
-        key = len(self.buffers), ranks, weight.shape, weight.dtype, weight.device
-        if (buffer := self._old_buffers.get(key)) is None:
-            buffer = weight.new_zeros(total * sum(weight.shape))
-        self.buffers[key] = buffer
-        down, up = buffer.split([total * weight.shape[1], total * weight.shape[0]])
-        down, up = down.view(total, -1), up.view(-1, total)
-        row = rank = 0
-        for x in linears:
-            end_row = row + x.base.out_features
-            for adapter in x.adapters:
-                end_rank = rank + len(adapter.down)
-                down[rank:end_rank] = adapter.down
-                up[row:end_row, rank:end_rank] = adapter.up * adapter.scaling
-                rank = end_rank
-            row = end_row
-        return down.T, up.T
+
+def build_projection(
+    modules: Sequence[nn.Module], dtype: torch.dtype | None, buffers: Buffers | None
+) -> Projection:
+    """Fuses plain modules of `dtype`. Without `buffers`, adapted ones are called as they are.
+
+    Adapters are copied afresh, so a graph sees updated or switched ones without a new capture.
+    """
+    linears = [found for found in map(read_linear, modules) if found is not None]
+    kinds = {(x.base.weight.dtype, x.base.weight.device, x.base.bias is None) for x in linears}
+    rank = sum(len(adapter.down) for x in linears for adapter in x.adapters)
+    rank = -(-rank // 8) * 8  # tensor cores and our kernels want aligned rows
+    if len(linears) < len(modules) or len(kinds) > 1 or kinds.pop()[0] != dtype:
+        return ModuleProjection(modules)
+    if rank and (buffers is None or not buffers.claim_rows_after(linears[0].base.weight)):
+        return ModuleProjection(modules)
+
+    weight = joined([x.base.weight for x in linears], rank)
+    biases = [x.base.bias for x in linears if x.base.bias is not None]
+    bias = joined(biases, rank) if biases else None
+    if not rank or buffers is None:
+        return FusedProjection(weight, bias, None)
+    width = len(weight) - rank
+    down, up = weight[width:], buffers.take((width, rank), weight.dtype, weight.device).zero_()
+    first_row = first_rank = 0
+    for base, adapters in linears:
+        rows = slice(first_row, first_row := first_row + base.out_features)
+        for adapter in adapters:
+            ranks = slice(first_rank, first_rank := first_rank + len(adapter.down))
+            down[ranks], up[rows, ranks] = adapter.down, adapter.up * adapter.scaling
+    down[first_rank:] = 0
+    return FusedProjection(weight, bias, up.T)

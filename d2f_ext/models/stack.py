@@ -2,13 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from d2f_ext.models.families import Architecture
-from d2f_ext.models.projections import Projection, Projections, runs_as_written
+from d2f_ext.models.projections import (
+    Buffers,
+    FusedProjection,
+    Projection,
+    build_projection,
+    runs_as_written,
+)
 from d2f_ext.ops import layers, sdpa
 from d2f_ext.ops.attention import attend, kernel_serves
 
@@ -29,9 +36,9 @@ class Tokens(NamedTuple):
 
 class Layer(NamedTuple):
     attention_norm: Norm
+    mlp_norm: Norm
     qkv: Projection
     out: Projection
-    mlp_norm: Norm
     gate_up: Projection
     down: Projection
 
@@ -75,60 +82,50 @@ class KVCache:
 class Stack:
     """A view of the model as it is now. Cheap to build, and built anew for every `generate`."""
 
-    def __init__(
-        self, model: nn.Module, architecture: Architecture, old_buffers: dict[Any, Tensor]
-    ) -> None:
-        anatomy = architecture.anatomy
-        self.architecture = architecture
-        self.embedding: Any = model.get_submodule(anatomy.embedding)
-        self.head = model.get_submodule(anatomy.head)
-        weight = self.embedding.weight
-        self.vocabulary, self.dtype = len(weight), weight.dtype
+    def __init__(self, model: Any, architecture: Architecture, buffers: Buffers) -> None:
+        anatomy, self.architecture = architecture.anatomy, architecture
+        self.embedding = model.get_submodule(anatomy.embedding)
+        table: Tensor = self.embedding.weight
+        self.vocabulary, self.dtype = len(table), table.dtype
         # accelerate keeps offloaded weights on the meta device, and moves inputs itself.
-        self.device = torch.device("cpu") if weight.is_meta else weight.device
-
+        self.device = torch.device("cpu") if table.is_meta else table.device
         kind = self.device.type
         casts = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) != self.dtype
-        projections = Projections(old_buffers, None if casts else self.dtype)
-        parts: list[tuple[Any, ...]] = []
+        fusing_dtype = None if casts else self.dtype
+
+        norms: list[Any] = []
+        projections = []
         for layer in model.get_submodule(anatomy.layers).children():
             norm, q, k, v, out, mlp_norm, gate, up, down = map(layer.get_submodule, anatomy.layer)
-            build = projections.build
-            parts.append(
-                (norm, build([q, k, v]), build([out]), mlp_norm, build([gate, up]), build([down]))
-            )
-        norms: list[Any] = [part[i] for part in parts for i in (0, 3)]
+            norms += norm, mlp_norm
+            groups = [q, k, v], [out], [gate, up], [down]
+            projections.append([build_projection(x, fusing_dtype, buffers) for x in groups])
         norms.append(model.get_submodule(anatomy.final_norm))
+        self._head = build_projection([model.get_submodule(anatomy.head)], fusing_dtype, None)
+
         # A special module can return another dtype or device, which only modules can follow.
-        fused = projections.all_fused and all(map(self._is_plain_norm, norms))
-        built = [
-            FusedNorm(norm.weight, architecture.epsilon) if fused else ModuleNorm(norm)
+        fused = [x for x in chain(*projections) if isinstance(x, FusedProjection)]
+        all_plain = len(fused) == 4 * len(projections) and all(map(self._is_plain_norm, norms))
+        built = (
+            FusedNorm(norm.weight, architecture.epsilon) if all_plain else ModuleNorm(norm)
             for norm in norms
-        ]
-        self.final_norm = built.pop()
-        self.layers = [
-            Layer(first, part[1], part[2], second, part[4], part[5])
-            for part, first, second in zip(parts, built[0::2], built[1::2], strict=True)
-        ]
+        )
+        self.layers = [Layer(next(built), next(built), *four) for four in projections]
+        self.final_norm = next(built)
 
         frequencies, self.rotation_scale = self._read_rotary(model)
-        self.buffers = projections.buffers
-        key = "frequencies", self.device
-        self.frequencies = old_buffers.get(
-            key, torch.empty(len(frequencies), device=self.device, dtype=torch.float32)
-        )
-        self.buffers[key] = self.frequencies.copy_(frequencies)
+        self.frequencies = buffers.take(frequencies.shape, torch.float32, self.device)
+        self.frequencies.copy_(frequencies)
 
-        self.capturable = (
-            fused
+        # A CUDA graph of `forward` is right for as long as this is the same. None: no graph is.
+        self.fingerprint: object = None
+        if (
+            all_plain
             and type(self.embedding) is nn.Embedding
             and runs_as_written(self.embedding)
             and kernel_serves(self.device, self.dtype, architecture.head_dim)
-        )
-        # A CUDA graph of `forward` stays right for as long as this stays the same.
-        self.fingerprint: object = None
-        if self.capturable:
-            read = [weight, self.frequencies, *projections.tensors, *(x.weight for x in norms)]
+        ):
+            read = [table, self.frequencies, *chain(*fused), *(norm.weight for norm in norms)]
             addresses = [None if x is None else (x.data_ptr(), x.shape) for x in read]
             self.fingerprint = self.dtype, self.rotation_scale, addresses
 
@@ -162,7 +159,7 @@ class Stack:
         return self.final_norm(residual, update)[1]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.head(hidden[None])[0]
+        return self._head(hidden)
 
     def _is_plain_norm(self, module: Any) -> bool:
         return (

@@ -1,5 +1,6 @@
 """Span attention through PyTorch's fused SDPA: for the CPU, for float32, and for gradients."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -96,5 +97,5 @@ def attention_gradients(
     q: Tensor, k: Tensor, v: Tensor, spans: Tensor, scale: float, gradient: Tensor
 ) -> tuple[Tensor, ...]:
     mask = spans_to_mask(spans, 0, k.shape[2])
-    pull_back = torch.func.vjp(lambda *qkv: grouped_sdpa(*qkv, mask, scale), q, k, v)[1]
+    pull_back = torch.func.vjp(partial(grouped_sdpa, mask=mask, scale=scale), q, k, v)[1]
     return pull_back(gradient)

@@ -171,6 +171,14 @@ def test_adapters_decode_as_peft_computes(settings, patch_first):
     assert torch.equal(generate(model.merge_and_unload()), adapted)
 
 
+def test_layers_that_share_weights_keep_their_own_adapters():
+    model = tiny_model()
+    first, second = (layer.mlp.down_proj for layer in model.model.layers)
+    second.weight = first.weight
+    model = patch(with_lora(model))
+    assert torch.equal(generate(model), greedy(model, PROMPT, 12))
+
+
 @each_model
 def test_unpatch_puts_everything_back(kind):
     model = build(kind)

@@ -9,10 +9,16 @@ pytestmark = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 on_every_order = on(SHIM_ORDERS, GPU)
 
 
-def three_ways(name, tensors, *settings):
+def with_gaps(x):
+    """A copy laid out like the output of an adapted projection."""
+    return torch.nn.functional.pad(x.flatten(1), (0, 8))[:, :-8].view(x.shape)
+
+
+def three_ways(name, tensors, *settings, projected=0):
     """Ours, plain PyTorch's and float64's result, each followed by its inputs as they were left."""
     for module, widen in ((layers, False), (reference, False), (reference, True)):
         own = [x.double() if widen and x.is_floating_point() else x.clone() for x in tensors]
+        own[projected] = with_gaps(own[projected])
         yield getattr(module, name)(*own, *settings), *own
 
 
@@ -20,7 +26,9 @@ def three_ways(name, tensors, *settings):
 @pytest.mark.parametrize("width", [8, 100, 576, 3584, 8200, 16384, 16392])
 def test_add_rms_norm(width, dtype, device):
     residual, update, weights = (3 * torch.randn(3, 3, width)).to(device, dtype)
-    ours, plain, exact = three_ways("add_rms_norm", (residual, update, weights[0]), 1e-5)
+    ours, plain, exact = three_ways(
+        "add_rms_norm", (residual, update, weights[0]), 1e-5, projected=1
+    )
     assert_within_twice_pytorch(ours[0], plain[0], exact[0])
     assert torch.equal(ours[1], residual + update)
     assert torch.equal(layers.add_rms_norm(ours[1], None, weights[0], 1e-5), ours[0])
