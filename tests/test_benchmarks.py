@@ -1,0 +1,100 @@
+"""The benchmarks run, and their contenders do the same work."""
+
+import json
+
+import pytest
+import torch
+
+import d2f_ext
+from benchmarks import batch, eager_decoding, kernel_baselines, kernels, step
+from benchmarks.schedule import ScheduledD2F, windows
+from benchmarks.stock_decoding import ATTENTION, StockDecoder
+from tests.support import golden
+from tests.support.backends import on_real_devices
+
+PROMPT = torch.tensor(golden.ring_prompt(9, stop_code=None))
+
+
+def rows_of(benchmark, tmp_path, *arguments):
+    benchmark.main(["--json", str(tmp_path / "out.json"), *map(str, arguments)])
+    return [
+        row
+        for table in json.loads((tmp_path / "out.json").read_text())["tables"].values()
+        for row in table
+    ]
+
+
+@pytest.mark.parametrize("attention", ATTENTION)
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@torch.no_grad()
+def test_contenders_follow_one_schedule_to_the_same_tokens(attention):
+    model, decoder = golden.load("llada"), ScheduledD2F()
+    ours = model.generate(PROMPT[None], decoder=decoder, max_new_tokens=96, eos_token_id=[])
+    spans = [(max(plan.begin - 9, 0), plan.end - 9) for _, plan in decoder.log]
+    assert spans == [window[:2] for window in windows(96)]
+
+    d2f_ext.unpatch(model)
+    published = list(eager_decoding.published_d2f(model, PROMPT, 96))
+    assert published == [plan.end - plan.begin for _, plan in decoder.log]
+    stock = StockDecoder(model, 1, 105, attention, compiled=False)
+    list(stock.diffuse([PROMPT], 96))
+    assert torch.equal(stock.tokens[:, :105], ours)
+
+
+def test_the_float64_baselines_sample_the_right_distribution():
+    logits = torch.full((4000, 1100), -torch.inf)
+    logits[:, [3, 600, 1099]] = torch.tensor([0.2, 0.3, 0.5]).log()
+    uniform = torch.rand(4000, 1, dtype=torch.float64)
+    for tokens in (
+        kernel_baselines.gumbel_max(logits),
+        kernel_baselines.inverse_cdf_in_cache(logits),
+        kernel_baselines.two_level_inverse_cdf(logits, uniform),
+    ):
+        shares = tokens.bincount()[[3, 600, 1099]] / 4000
+        assert shares.tolist() == pytest.approx([0.2, 0.3, 0.5], abs=0.03)
+
+
+@on_real_devices
+def test_kernel_benchmark(device, tmp_path, monkeypatch):
+    small = {
+        "QUERIES": (32,),
+        "CACHED_KEYS": (64,),
+        "COMMIT_SHAPE": (2, 4, 99),
+        "SAMPLING_SHAPE": (8, 99),
+    }
+    for name, value in small.items():
+        monkeypatch.setattr(kernels, name, value)
+    monkeypatch.setattr(torch, "compile", lambda function, **settings: function)
+    arguments = "--device", device, "--sweep", "--only", "attention", "commit", "sampling"
+    monkeypatch.setattr(
+        kernels.timing, "wall_seconds", lambda calls, *_, **__: (calls[0](), 1.0)[1]
+    )
+    rows = rows_of(kernels, tmp_path, *arguments)
+    assert len(rows) == 10
+    assert all(row["ratio"] == pytest.approx(row["theirs (us)"] / row["ours (us)"]) for row in rows)
+
+
+@on_real_devices
+def test_step_benchmark(device, tmp_path):
+    arguments = "--shape=tiny --no-compile --attention=sdpa --prompt-tokens=20 --new-tokens=64"
+    rows = rows_of(
+        step, tmp_path, "--device", device, *arguments.split(), "--plot", tmp_path / "a.png"
+    )
+    assert {row["contender"][:3] for row in rows} == {
+        "d2f",
+        "(a)",
+        "(b)",
+        "(c)",
+        "(d)",
+        "(e)",
+        "bar",
+    }
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+
+
+@on_real_devices
+def test_batch_benchmark(device, tmp_path):
+    arguments = "--shape=tiny --no-compile --attention=sdpa --requests=4 --at-a-time=2"
+    lengths = "--prompt-tokens 5 40 --new-tokens 32 64"
+    rows = rows_of(batch, tmp_path, "--device", device, *arguments.split(), *lengths.split())
+    assert [row["contender"][:3] for row in rows] == ["d2f", "(b)"] * 2
