@@ -12,7 +12,7 @@ from tests.support.backends import use_backend
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+        (pytest.fail if os.environ.get("D2F_REQUIRE_GPU") else pytest.skip)("needs a CUDA device")
 
 
 @pytest.fixture(autouse=True)
