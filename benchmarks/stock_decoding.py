@@ -1,19 +1,23 @@
-"""The best of stock PyTorch: a static cache, and the whole step compiled into CUDA graphs.
+"""The best of stock PyTorch: a static cache, compiled layers, and one CUDA graph a step.
 
-It is given every advantage: a merged adapter, no copy of grouped keys, a cache of the exact size,
-and the head on only the active block, without the shift of Dream's logits.
+It is given every advantage: a merged adapter, joined projections, no copy of grouped keys, a cache
+of the exact size, and the head on only the active block, without the shift of Dream's logits.
 """
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import flex_attention
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention, silu
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from benchmarks.schedule import BLOCK, TOKENS_PER_FORWARD, WINDOW, windows
+from d2f_ext.decoding.graphs import Graphs, recorder_for
+from d2f_ext.decoding.step import staged
+from d2f_ext.models.joining import joined
 
 
 def attend_with_sdpa(q: Tensor, k: Tensor, v: Tensor, ends: Tensor) -> Tensor:
@@ -34,94 +38,139 @@ def attend_with_flex(q: Tensor, k: Tensor, v: Tensor, ends: Tensor) -> Tensor:
 ATTENTION = {"sdpa": attend_with_sdpa, "flex": attend_with_flex}
 
 
+class Weights(NamedTuple):
+    attention_norm: Tensor
+    qkv: Tensor
+    qkv_bias: Tensor | None
+    out: Tensor
+    mlp_norm: Tensor
+    gate_up: Tensor
+    down: Tensor
+
+    @classmethod
+    def of(cls, layer: Any) -> "Weights":
+        attention, mlp = layer.self_attn, layer.mlp
+        qkv = attention.q_proj, attention.k_proj, attention.v_proj
+        return cls(
+            layer.input_layernorm.weight,
+            joined([x.weight for x in qkv]),
+            None if qkv[0].bias is None else joined([x.bias for x in qkv]),
+            attention.o_proj.weight,
+            layer.post_attention_layernorm.weight,
+            joined([mlp.gate_proj.weight, mlp.up_proj.weight]),
+            mlp.down_proj.weight,
+        )
+
+
 class StockDecoder:
-    """`model` is a plain Llama or Qwen2."""
+    """`model` is a plain Llama or Qwen2. One layer is compiled, and a whole step is one graph."""
 
     def __init__(self, model: Any, rows: int, length: int, attention: str, compiled: bool) -> None:
-        self.model, self.attend, self.mask_id = (
-            model,
-            ATTENTION[attention],
-            model.config.mask_token_id,
-        )
-        self.head_dim = model.model.layers[0].self_attn.head_dim
+        config, weight = model.config, model.lm_head.weight
+        self.model, self.attend = model, ATTENTION[attention]
+        self.mask_id, self.epsilon = config.mask_token_id, config.rms_norm_eps
+        self.weights = [Weights.of(layer) for layer in model.model.layers]
         length = -(-(length + BLOCK) // 128) * 128
-        weight = model.lm_head.weight
-        shape = rows, model.config.num_key_value_heads, length, self.head_dim
-        self.caches = [[weight.new_zeros(shape) for _ in "kv"] for _ in model.model.layers]
+        shape = rows, config.num_key_value_heads, length, model.model.layers[0].self_attn.head_dim
+        self.caches = [[weight.new_zeros(shape) for _ in "kv"] for _ in self.weights]
         self.tokens = torch.zeros(rows, length, dtype=torch.int64, device=weight.device)
-        for tensor in (self.tokens, *(x for pair in self.caches for x in pair)):
-            torch._dynamo.mark_static_address(tensor)
         torch.compiler.reset()
-        settings = {"mode": "reduce-overhead", "fullgraph": True, "dynamic": False}
-        compile_step: Any = torch.compile(disable=not compiled, **settings)  # type: ignore[call-overload]
-        self.diffusion_step = compile_step(self._diffusion_step)
-        self.next_token_step = compile_step(self._next_token_step)
+        self.layer, self.commit = (
+            torch.compile(function, fullgraph=True, dynamic=False, disable=not compiled)
+            for function in (self._layer, self._commit)
+        )
+        recorder = recorder_for(weight.device)
+        self.graphs = None if recorder is None else Graphs(recorder)
 
     def diffuse(self, prompts: Sequence[Tensor], new_tokens: int) -> Iterator[int]:
         """Rows advance in lockstep. Yields each step's window, after reading its result back."""
         starts = self._prefill(prompts)
         for begin, _, active in windows(new_tokens):
-            self.diffusion_step(starts + begin, starts + active).tolist()
+            self._run(self._diffusion_step, np.stack([starts + begin, starts + active]))
             yield WINDOW
 
     def autoregress(self, prompts: Sequence[Tensor], new_tokens: int) -> Iterator[int]:
         starts = self._prefill(prompts)
         for step in range(new_tokens):
-            self.next_token_step(starts + (step - 1)).tolist()
+            self._run(self._next_token_step, starts[None] + step - 1)
             yield 1
 
-    def _prefill(self, prompts: Sequence[Tensor]) -> Tensor:
+    def _run(self, step: Callable[[Tensor], Tensor], positions: np.ndarray) -> None:
+        inputs = staged(positions, self.tokens.device)
+        (step(inputs) if self.graphs is None else self.graphs.run(step, inputs)).tolist()
+
+    def _prefill(self, prompts: Sequence[Tensor]) -> np.ndarray:
         """One prompt at a time, so with no padding, on SDPA's fastest kernel."""
         self.tokens.fill_(self.mask_id)
         for row, prompt in enumerate(prompts):
             self.tokens[row, : len(prompt)] = prompt
-            self._layers(prompt[None], torch.arange(len(prompt), device=prompt.device)[None], row)
-        return torch.tensor([[len(prompt)] for prompt in prompts], device=self.tokens.device)
+            positions = torch.arange(len(prompt), device=prompt.device)[None]
+            caches = [[x[row : row + 1] for x in pair] for pair in self.caches]
+            self._layers(self._layer, prompt[None], positions, None, caches)
+        return np.array([[len(prompt)] for prompt in prompts])
 
-    def _layers(self, ids: Tensor, positions: Tensor, ends_or_row: Tensor | int) -> Tensor:
-        """Attends up to the given ends or, given a row of the cache, prefills it."""
+    def _layers(
+        self, layer: Any, ids: Tensor, positions: Tensor, ends: Tensor | None, caches: Any
+    ) -> Tensor:
         body = self.model.model
         x = body.embed_tokens(ids)
-        cos, sin = body.rotary_emb(x, positions)
-        rows = torch.arange(len(ids), device=ids.device)[:, None]
-        for layer, (keys, values) in zip(body.layers, self.caches, strict=True):
-            h, parts = layer.input_layernorm(x), layer.self_attn
-            q, k, v = (
-                project(h).unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
-                for project in (parts.q_proj, parts.k_proj, parts.v_proj)
-            )
-            q, k = apply_rotary_pos_emb(q, k, cos, sin)
-            if isinstance(ends_or_row, int):
-                keys[ends_or_row, :, : k.shape[2]], values[ends_or_row, :, : k.shape[2]] = (
-                    k[0],
-                    v[0],
-                )
-                h = scaled_dot_product_attention(q, k, v, enable_gqa=True)
-            else:
-                keys[rows, :, positions], values[rows, :, positions] = (
-                    k.transpose(1, 2),
-                    v.transpose(1, 2),
-                )
-                h = self.attend(q, keys, values, ends_or_row)
-            x = x + parts.o_proj(h.transpose(1, 2).flatten(2))
-            x = x + layer.mlp(layer.post_attention_layernorm(x))
-        return body.norm(x)
+        update, rotation = torch.zeros_like(x), body.rotary_emb(x, positions)
+        for weights, (keys, values) in zip(self.weights, caches, strict=True):
+            x, update = layer(x, update, weights, rotation, positions, ends, keys, values)
+        return rms_norm(x + update, x.shape[-1:], body.norm.weight, self.epsilon)
 
-    def _diffusion_step(self, begins: Tensor, actives: Tensor) -> Tensor:
+    def _layer(
+        self,
+        x: Tensor,
+        update: Tensor,
+        weights: Weights,
+        rotation: tuple[Tensor, Tensor],
+        positions: Tensor,
+        ends: Tensor | None,
+        keys: Tensor,
+        values: Tensor,
+    ) -> tuple[Tensor, Tensor]:
+        x, (_, kv_heads, _, head_dim) = x + update, keys.shape
+        h = rms_norm(x, x.shape[-1:], weights.attention_norm, self.epsilon)
+        heads = linear(h, weights.qkv, weights.qkv_bias).unflatten(-1, (-1, head_dim))
+        q, k, v = heads.tensor_split([-2 * kv_heads, -kv_heads], dim=2)
+        q, k = apply_rotary_pos_emb(q, k, *rotation, unsqueeze_dim=2)
+        rows = torch.arange(len(x), device=x.device)[:, None, None]
+        places = rows, torch.arange(kv_heads, device=x.device), positions[..., None]
+        keys[places], values[places] = k, v
+        if ends is None:
+            h = scaled_dot_product_attention(
+                *(t.transpose(1, 2) for t in (q, k, v)), enable_gqa=True
+            )
+        else:
+            h = self.attend(q.transpose(1, 2), keys, values, ends)
+        x = x + linear(h.transpose(1, 2).flatten(2), weights.out)
+        h = rms_norm(x, x.shape[-1:], weights.mlp_norm, self.epsilon)
+        gate, up = linear(h, weights.gate_up).chunk(2, dim=-1)
+        return x, linear(silu(gate) * up, weights.down)
+
+    def _diffusion_step(self, inputs: Tensor) -> Tensor:
+        begins, actives = inputs
         offsets = torch.arange(WINDOW, device=begins.device)
         positions, block = begins + offsets, actives + offsets[:BLOCK]
         ends = begins + (offsets // BLOCK + 1) * BLOCK
-        hidden = self._layers(self.tokens.gather(1, positions), positions, ends)
-        logits = self.model.lm_head(hidden.take_along_dim((block - begins)[..., None], dim=1))
+        ids = self.tokens.gather(1, positions)
+        hidden = self._layers(self.layer, ids, positions, ends, self.caches)
+        return self.commit(hidden.take_along_dim((block - begins)[..., None], dim=1), block)
+
+    def _commit(self, hidden: Tensor, block: Tensor) -> Tensor:
+        logits = linear(hidden, self.model.lm_head.weight)
         confidence, proposals = logits.softmax(-1, dtype=torch.float32).max(-1)
         masked = self.tokens.gather(1, block) == self.mask_id
         chosen = confidence.where(masked, -1).topk(TOKENS_PER_FORWARD).indices
         committed = proposals.gather(1, chosen).clamp(max=self.mask_id - 1)
-        self.tokens.scatter_(1, actives + chosen, committed)
+        self.tokens.scatter_(1, block.gather(1, chosen), committed)
         return committed
 
-    def _next_token_step(self, positions: Tensor) -> Tensor:
-        hidden = self._layers(self.tokens.gather(1, positions), positions, positions + 1)
+    def _next_token_step(self, inputs: Tensor) -> Tensor:
+        positions = inputs[0]
+        ids = self.tokens.gather(1, positions)
+        hidden = self._layers(self.layer, ids, positions, positions + 1, self.caches)
         token = self.model.lm_head(hidden).argmax(-1)
         self.tokens.scatter_(1, positions + 1, token)
         return token
