@@ -12,7 +12,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 OLDEST_ARCHITECTURE = 80
-DEFAULT_ARCHITECTURES = ["80-real", "90-real", "90-virtual"]
+DEFAULT_ARCHITECTURES = ["80-real", "90"]
 NAMED_ARCHITECTURES = {
     "Ampere": "8.0 8.6+PTX",
     "Ada": "8.9+PTX",
@@ -58,6 +58,12 @@ def cuda_architectures(nvcc: str) -> list[str]:
     return DEFAULT_ARCHITECTURES
 
 
+def with_hopper_instructions(architectures: list[str]) -> list[str]:
+    """wgmma needs machine code for sm_90a; the PTX for later GPUs must be plain sm_90."""
+    hopper = {"90": ["90a-real", "90-virtual"], "90-real": ["90a-real"]}
+    return [new for old in architectures for new in hopper.get(old, [old])]
+
+
 class CMakeBuild(build_ext):
     def build_extension(self, ext: Extension) -> None:
         module = Path(self.get_ext_fullpath(ext.name)).resolve()
@@ -69,7 +75,9 @@ class CMakeBuild(build_ext):
         }
         if nvcc := find_nvcc():
             options["CMAKE_CUDA_COMPILER"] = nvcc
-            options["CMAKE_CUDA_ARCHITECTURES"] = ";".join(cuda_architectures(nvcc))
+            options["CMAKE_CUDA_ARCHITECTURES"] = ";".join(
+                with_hopper_instructions(cuda_architectures(nvcc))
+            )
         else:
             print("d2f_ext: building without CUDA, so with the CPU kernels only", file=sys.stderr)
         source = str(Path(__file__).resolve().parent)

@@ -13,7 +13,7 @@ HeadsView heads_view(const Tensor& tensor, DType dtype, const Shape& shape) {
 
 void attention(const Target& target, py::handle q_object, py::handle k_object, py::handle v_object,
                py::handle out, py::handle spans_object, int block_size, int prompt_len, float scale,
-               int tile_rows, int splits, py::handle workspace) {
+               int tiling, int splits, py::handle workspace) {
   const Tensor q(q_object, "q", 4, target), k(k_object, "k", 4, target);
   AttentionParams p{};
   p.dtype = q.dtype;
@@ -50,13 +50,15 @@ void attention(const Target& target, py::handle q_object, py::handle k_object, p
   }
 
   require(splits >= 1 && splits <= kMaxAttentionSplits, "splits", "is out of range");
-  p.tile_rows = tile_rows;
+  p.tiling = static_cast<Tiling>(tiling);
   p.splits = splits;
   if (splits > 1) {
     const int64_t slots = int64_t{p.batch} * p.queries * p.heads * splits;
-    p.partial_out =
-        dense<float>(workspace, "workspace", DType::kFloat32, {slots * (p.head_dim + 1)}, target);
-    p.partial_log_sums = p.partial_out + slots * p.head_dim;
+    const int64_t output_words = slots * p.head_dim / 2;
+    float* words =
+        dense<float>(workspace, "workspace", DType::kFloat32, {output_words + slots}, target);
+    p.partial_out = words;
+    p.partial_log_sums = words + output_words;
   }
   run_on_gpu(target, [&](auto stream) { attention_cuda(p, stream); });
 }

@@ -1,6 +1,7 @@
 #include "layers/layers.h"
 
 #include "bindings.h"
+#include "projection/projection.h"
 
 namespace d2f {
 namespace {
@@ -61,6 +62,7 @@ void rotate_and_cache(const Target& target, py::handle qkv, py::handle rotation,
   p.qkv_stride = x.chunk_stride();
   p.rotation =
       dense<float>(rotation, "rotation", DType::kFloat32, {p.tokens, 2, p.head_dim / 2}, target);
+  require(reinterpret_cast<uintptr_t>(p.rotation) % 16 == 0, "rotation", "is not aligned");
   p.slots = dense<int64_t>(slots, "slots", DType::kInt64, {p.tokens}, target);
   p.cache = dense<void>(cache, "cache", x.dtype, {2, p.kv_heads, p.capacity, p.head_dim}, target);
   run_on_gpu(target, [&](auto stream) { rotate_and_cache_cuda(p, stream); });
@@ -74,9 +76,46 @@ void swiglu(const Target& target, py::handle gate_up, py::handle out) {
   run_on_gpu(target, [&](auto stream) { swiglu_cuda(p, stream); });
 }
 
+void project(const Target& target, py::handle x_object, py::handle weight, py::handle addend,
+             py::handle out_object, int columns, int splits, py::handle partial) {
+  const Rows x(x_object, "x", 2, target), out(out_object, "out", 2, target);
+  ProjectionParams p{};
+  p.dtype = x.dtype;
+  p.tokens = x.size(0);
+  p.inputs = x.size(1);
+  p.outputs = out.size(1);
+  require(out.dtype == x.dtype && out.size(0) == p.tokens, "out", "does not match x");
+  require(p.tokens <= kMaxProjectionTokens && p.inputs <= 1 << 22 && p.outputs <= 1 << 24,
+          "x or out", "is too large");
+  p.x = x.data;
+  p.x_stride = x.chunk_stride();
+  p.out = out.data;
+  p.out_stride = out.chunk_stride();
+  p.weight = dense_rows(weight, "weight", x.dtype, {p.outputs, p.inputs}, target);
+  if (!addend.is_none()) {
+    const Rows rows(addend, "addend", 2, target);
+    require(rows.dtype == x.dtype && rows.shape == out.shape, "addend", "does not match out");
+    p.addend = rows.data;
+    p.addend_stride = rows.chunk_stride();
+  }
+  require(columns > 0 && columns % 8 == 0 && columns <= kMaxProjectionColumns && splits > 0 &&
+              splits <= 256,
+          "columns or splits", "is out of range");
+  p.columns = columns;
+  p.splits = splits;
+  if (splits > 1) {
+    p.partial =
+        dense<float>(partial, "partial", DType::kFloat32, {splits, p.tokens, p.outputs}, target);
+  }
+  run_on_gpu(target, [&](auto stream) { project_cuda(p, stream); });
+}
+
 }  // namespace
 
 void bind_layers(py::module_& module) {
+  module.def("project", project);
+  module.attr("max_projection_tokens") = kMaxProjectionTokens;
+  module.attr("max_projection_columns") = kMaxProjectionColumns;
   module.def("add_rms_norm", add_rms_norm);
   module.def("rotate_and_cache", rotate_and_cache);
   module.def("swiglu", swiglu);

@@ -1,4 +1,4 @@
-// One warp's running attention output: the two tensor-core products and the online softmax.
+// One warp's running attention output, under the online softmax.
 //
 // In a 16x8 fragment, a lane holds columns 2 * (lane % 4) and the next, of row lane / 4
 // (elements 0 and 1) and of the row eight below (elements 2 and 3).
@@ -11,7 +11,6 @@ namespace d2f::attention {
 
 template <typename C>
 struct Accumulator {
-  using T = typename C::Element;
   static constexpr int kFragments = C::kFragments;
   using Scores = float[kFragments][kTileKeys / 8][4];
 
@@ -28,30 +27,6 @@ struct Accumulator {
   // The row within the warp that this lane holds in half `half` of fragment `f`.
   static __device__ __forceinline__ int row(int f, int half) {
     return f * 16 + half * 8 + lane_id() / 4;
-  }
-
-  static __device__ __forceinline__ void score(Scores& scores, uint32_t queries, uint32_t keys) {
-    const int lane = lane_id();
-    queries += C::offset(lane % 16, lane / 16);
-    keys += C::offset(lane % 8 + lane / 16 * 8, lane / 8 % 2);
-#pragma unroll C::kScoreUnroll
-    for (int step = 0; step < C::kHeadDim / 16; ++step) {
-      uint32_t q[kFragments][4];
-#pragma unroll
-      for (int f = 0; f < kFragments; ++f) {
-        ptx::load_matrices(q[f], C::advance(queries, step) + f * 16 * C::kRowBytes);
-      }
-#pragma unroll
-      for (int n = 0; n < kTileKeys / 16; ++n) {
-        uint32_t k[4];
-        ptx::load_matrices(k, C::advance(keys, step) + n * 16 * C::kRowBytes);
-#pragma unroll
-        for (int f = 0; f < kFragments; ++f) {
-          ptx::mma<T>(scores[f][2 * n], q[f], k[0], k[1]);
-          ptx::mma<T>(scores[f][2 * n + 1], q[f], k[2], k[3]);
-        }
-      }
-    }
   }
 
   static __device__ __forceinline__ void mask(Scores& scores, const RowSpans* spans, Span tile) {
@@ -105,29 +80,6 @@ struct Accumulator {
         float& value = scores[f][i / 2][2 * half + i % 2];
         value = ptx::fast_exp2(fmaf(value, scale_log2, -best[f][half]));
         sum[f][half] += value;
-      }
-    }
-  }
-
-  __device__ __forceinline__ void add_values(const Scores& weights, uint32_t values) {
-    values += C::offset(lane_id() % 16, lane_id() / 16);
-#pragma unroll
-    for (int n = 0; n < kTileKeys / 16; ++n) {
-      uint32_t p[kFragments][4];
-#pragma unroll
-      for (int i = 0; i < 4 * kFragments; ++i) {
-        const float* pair = &weights[i / 4][2 * n + i / 2 % 2][i % 2 * 2];
-        p[i / 4][i % 4] = ptx::pack<T>(pair[0], pair[1]);
-      }
-#pragma unroll
-      for (int step = 0; step < C::kHeadDim / 16; ++step) {
-        uint32_t v[4];
-        ptx::load_matrices_transposed(v, C::advance(values, step) + n * 16 * C::kRowBytes);
-#pragma unroll
-        for (int f = 0; f < kFragments; ++f) {
-          ptx::mma<T>(out[f][2 * step], p[f], v[0], v[1]);
-          ptx::mma<T>(out[f][2 * step + 1], p[f], v[2], v[3]);
-        }
       }
     }
   }

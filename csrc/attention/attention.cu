@@ -1,4 +1,5 @@
 #include "attention/kernels.cuh"
+#include "common/dispatch.h"
 #include "common/launch.cuh"
 
 namespace d2f {
@@ -7,33 +8,26 @@ namespace {
 using namespace attention;
 
 template <typename C>
-void launch_tiles(const AttentionParams& p, Stream stream) {
+void launch_kernels(const AttentionParams& p, Stream stream) {
   const int64_t blocks = int64_t{Tile<C>::per_head(p)} * p.splits * p.kv_heads * p.batch;
   launch(attend<C>, blocks, kThreads, C::kSharedBytes, stream, p);
-}
-
-template <typename T, int kHeadDim>
-void launch_for_head(const AttentionParams& p, Stream stream) {
-  if (p.tile_rows == 128) {
-    launch_tiles<Config<T, kHeadDim, 128>>(p, stream);
-  } else {
-    launch_tiles<Config<T, kHeadDim, 64>>(p, stream);
-  }
   if (p.splits == 1) return;
-  const int64_t rows = int64_t{p.batch} * p.queries * p.heads;
-  launch(join_splits<T, kHeadDim>, ceil_div<int64_t>(rows, kWarps), kThreads, 0, stream, p);
-}
-
-template <typename T>
-void launch_for_type(const AttentionParams& p, Stream stream) {
-  p.head_dim == 128 ? launch_for_head<T, 128>(p, stream) : launch_for_head<T, 64>(p, stream);
+  const int64_t chunks = int64_t{p.batch} * p.queries * p.heads * C::kRowChunks;
+  launch(join_splits<typename C::Element>, ceil_div<int64_t>(chunks, kThreads), kThreads, 0, stream,
+         p);
 }
 
 }  // namespace
 
 void attention_cuda(const AttentionParams& p, Stream stream) {
-  p.dtype == DType::kBFloat16 ? launch_for_type<BFloat16>(p, stream)
-                              : launch_for_type<Float16>(p, stream);
+  with_half_type(p.dtype, [&](auto element) {
+    with_constant<64, 128>(p.head_dim, [&](auto head_dim) {
+      with_constant<0, 1, 2, 3>(static_cast<int>(p.tiling), [&](auto tiling) {
+        constexpr Tiling kTiling = static_cast<Tiling>(decltype(tiling)::value);
+        launch_kernels<Config<decltype(element), decltype(head_dim)::value, kTiling>>(p, stream);
+      });
+    });
+  });
 }
 
 }  // namespace d2f

@@ -12,6 +12,14 @@ struct HeadsView {
   int64_t batch_stride, head_stride, row_stride;  // in elements
 };
 
+// How a thread block works through its (query, head) pairs.
+enum class Tiling {
+  kSmall,          // 64 pairs
+  kLarge,          // 128 pairs
+  kWarpgroup,      // 64 pairs with wgmma, which needs sm_90 and a build for sm_90a
+  kLoneWarpgroup,  // the same with a deeper pipeline, which takes a whole multiprocessor
+};
+
 struct AttentionParams {
   HeadsView q, k, v;
   void* out;  // contiguous [batch, queries, heads, head_dim]
@@ -25,10 +33,10 @@ struct AttentionParams {
   int64_t spans_batch_stride;
   int block_size, prompt_len;
 
-  int tile_rows;  // 64 or 128 (query, head) pairs per thread block
-  int splits;     // how many thread blocks share a tile's keys
+  Tiling tiling;
+  int splits;  // how many thread blocks share a tile's keys
   // Needed if splits > 1; a row is one (batch, query, head).
-  float* partial_out;       // [rows, splits, head_dim]
+  void* partial_out;        // [rows, splits, head_dim], of `dtype`
   float* partial_log_sums;  // [rows, splits]
 };
 

@@ -1,98 +1,114 @@
 // The attention kernel, and the kernel that joins its results when the keys were split.
 #pragma once
 
+#include "attention/products.cuh"
 #include "attention/tile.cuh"
 
 namespace d2f::attention {
 
 template <typename C>
-__global__ void __launch_bounds__(kThreads) attend(const __grid_constant__ AttentionParams p) {
+__device__ __forceinline__ void attend_tile(const AttentionParams& p) {
   const Tile<C> tile(p);
   char* shared = ptx::shared_memory();
-  const uint32_t queries = ptx::shared_address(shared);
-  const auto stage = [&](int i) { return queries + C::kStagesOffset + (i & 1) * C::kStageBytes; };
+  const uint32_t stages = ptx::shared_address(shared), queries = stages + C::kQueriesOffset;
   RowSpans* spans = reinterpret_cast<RowSpans*>(shared + C::kSpansOffset);
   int64_t* slots = reinterpret_cast<int64_t*>(shared + C::kSlotsOffset);
+  const int warp_row = warp_id() * C::kWarpRows;
 
-  tile.fetch_queries(queries);
+  if (threadIdx.x < C::kRows) slots[threadIdx.x] = tile.slot(threadIdx.x);
+  ptx::follow_previous_kernel();
   if (const int row = threadIdx.x; row < C::kRows) {
     spans[row] = row < tile.rows ? query_spans(p, tile.batch, tile.query(row)) : RowSpans{};
-    slots[row] = tile.slot(row);
   }
+  tile.fetch_queries(queries);
   __syncthreads();
 
   // The splits share out the visible tiles, so they stay even whatever the spans are.
   KeyWalk<C::kRows> walk(spans);
   const int visible = walk.count_tiles();
-  const int busy_splits = clamp(visible / kMinSplitTiles, 1, p.splits);
-  const int first = tile.split < busy_splits ? visible * tile.split / busy_splits : 0;
-  const int count = tile.split < busy_splits ? visible * (tile.split + 1) / busy_splits - first : 0;
+  const int first = visible * tile.split / p.splits;
+  const int count = visible * (tile.split + 1) / p.splits - first;
   walk.skip(first);
 
-  const int warp_row = warp_id() * C::kWarpRows;
-  const WarpBounds bounds(spans + warp_row, smaller(C::kWarpRows, tile.rows - warp_row));
+  KeyWalk<C::kRows> ahead = walk;
+  const auto stage = [&](unsigned i) { return stages + i % C::kStages * C::kStageBytes; };
+  const auto fetch = [&](int i) {
+    if (i < count) tile.fetch_keys_and_values(stage(i), ahead.next());
+    ptx::commit_copies();
+  };
+#pragma unroll 1
+  for (int i = 0; i < C::kStages - 1; ++i) fetch(i);
+
+  const WarpBounds<C> bounds(spans, tile.rows);
+  const Products<C> products(queries);
   const float scale_log2 = p.scale * float(kLog2E);
   Accumulator<C> result;
-  Span upcoming{};
-  if (count > 0) tile.fetch_keys_and_values(stage(count), upcoming = walk.next());
-  for (int left = count;; --left) {
-    // Past this barrier the next tile has arrived, and no warp still reads the other stage.
-    ptx::wait_for_copies();
+  for (int i = 0;; ++i) {
+    // Past this barrier tile i has arrived, and no warp still reads the one before.
+    ptx::wait_for_copies<C::kStages - 2>();
+    if constexpr (C::kWarpgroups) ptx::show_to_tensor_cores();
     __syncthreads();
-    if (left == 0) break;
-    const Span keys = upcoming;
-    if (left > 1) tile.fetch_keys_and_values(stage(left - 1), upcoming = walk.next());
+    if (i == count) break;
+    fetch(i + C::kStages - 1);
+    const Span keys = walk.next();
     if (!bounds.sees_some_of(keys)) continue;
 
     typename Accumulator<C>::Scores scores = {};
-    result.score(scores, queries + warp_row * C::kRowBytes, stage(left));
+    products.score(scores, stage(i));
     if (bounds.needs_mask(keys)) result.mask(scores, spans + warp_row, keys);
     result.track_best(scores, scale_log2);
     result.exponentiate(scores, scale_log2);
-    result.add_values(scores, stage(left) + C::kKeyTileBytes);
+    products.add_values(result, scores, stage(i) + C::kKeyTileBytes);
   }
 
   result.normalise();
-  if (p.splits == 1) {
-    store_output(p, result, slots + warp_row, shared + warp_row * C::kRowBytes);
-  } else {
-    store_partial(p, result, slots + warp_row);
-  }
+  store_output(p, result, slots + warp_row, shared + C::kQueriesOffset + warp_row * C::kRowBytes);
 }
 
-// A warp per output row, a lane per split.
-template <typename T, int kHeadDim>
+template <typename C>
+__global__ void __launch_bounds__(kThreads) attend(const __grid_constant__ AttentionParams p) {
+  if constexpr (ptx::kHasWarpgroups || !C::kWarpgroups) attend_tile<C>(p);
+}
+
+// A thread per 16 bytes of output. Its loads depend on nothing, so all are under way together.
+template <typename T>
 __global__ void __launch_bounds__(kThreads) join_splits(const __grid_constant__ AttentionParams p) {
-  static_assert(kMaxAttentionSplits <= kWarpSize);
-  constexpr int kPairs = kHeadDim / 2 / kWarpSize;
-  const int64_t row = grid_warp_id();
+  constexpr int kBatch = 8;
+  const int chunks = p.head_dim / kChunkSize;
+  const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  const int64_t row = p.head_dim == 128 ? index / 16 : index / 8;
+  ptx::follow_previous_kernel();
   if (row >= int64_t{p.batch} * p.queries * p.heads) return;
 
-  const int lane = lane_id();
-  const float log_sum = lane < p.splits ? p.partial_log_sums[row * p.splits + lane] : -kInfinity;
-  const float share = ptx::fast_exp2(log_sum - larger(warp_max(log_sum), -kLargest<float>));
-  const float total = warp_sum(share);
-  const float weight = total == 0.f ? 0.f : share / total;
-
-  const float2* partials = reinterpret_cast<float2*>(p.partial_out + row * p.splits * kHeadDim);
-  float2 sums[kPairs] = {};
-#pragma unroll 8
-  for (int split = 0; split < p.splits; ++split) {
-    const float factor = __shfl_sync(kAllLanes, weight, split);
+  const uint4* partials =
+      static_cast<uint4*>(p.partial_out) + row * p.splits * chunks + (index - row * chunks);
+  Chunk<T> sum{};
+  float best = -kLargest<float>, total = 0;
+  for (int first = 0; first < p.splits; first += kBatch) {
+    float log_sums[kBatch], new_best = best;
+    uint4 outputs[kBatch];
 #pragma unroll
-    for (int i = 0; i < kPairs; ++i) {
-      // A split that saw no key wrote no output.
-      const float2 pair =
-          factor == 0.f ? float2{} : partials[(split * kPairs + i) * kWarpSize + lane];
-      sums[i].x += factor * pair.x;
-      sums[i].y += factor * pair.y;
+    for (int i = 0; i < kBatch; ++i) {
+      const bool exists = first + i < p.splits;
+      log_sums[i] = exists ? p.partial_log_sums[row * p.splits + first + i] : -kInfinity;
+      outputs[i] = exists ? partials[(first + i) * chunks] : uint4{};
+      new_best = larger(new_best, log_sums[i]);
+    }
+    const float rescale = ptx::fast_exp2(best - new_best);
+    best = new_best;
+    total *= rescale;
+    sum.scale(rescale);
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const float weight = ptx::fast_exp2(log_sums[i] - best);
+      auto output = Chunk<T>::unpack(outputs[i]);
+      total += weight;
+#pragma unroll
+      for (int j = 0; j < kChunkSize; ++j) sum[j] += weight * output[j];
     }
   }
-#pragma unroll
-  for (int i = 0; i < kPairs; ++i) {
-    static_cast<uint32_t*>(p.out)[(row * kPairs + i) * kWarpSize + lane] =
-        ptx::pack<T>(sums[i].x, sums[i].y);
-  }
+  sum.scale(total == 0.f ? 0.f : __fdividef(1.f, total));
+  static_cast<uint4*>(p.out)[index] = sum.pack();
 }
 
 }  // namespace d2f::attention

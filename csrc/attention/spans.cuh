@@ -96,19 +96,22 @@ class KeyWalk {
   Span run_;
 };
 
-// Bounds on one warp's rows, which settle most tiles without looking at single keys.
+// Bounds on the rows that multiply together, which settle most tiles without a look at single keys.
+template <typename C>
 struct WarpBounds {
   Span any;  // no row sees a key outside this
   Span all;  // every row sees every key inside this
 
   __device__ __forceinline__ WarpBounds(const RowSpans* spans, int rows) {
+    const int first = warp_id() * C::kWarpRows / C::kTeamRows * C::kTeamRows;
     Span hull{INT_MAX, 0}, common{0, INT_MAX};
-    if (lane_id() < rows) {
-      const RowSpans row = spans[lane_id()];
-      common = row.first;
-      hull.begin = smaller(row.first.end > 0 ? row.first.begin : INT_MAX,
-                           row.second.end > 0 ? row.second.begin : INT_MAX);
-      hull.end = larger(row.first.end, row.second.end);
+#pragma unroll 1
+    for (int i = first + lane_id(); i < smaller(first + C::kTeamRows, rows); i += kWarpSize) {
+      const RowSpans row = spans[i];
+      common = {larger(common.begin, row.first.begin), smaller(common.end, row.first.end)};
+      if (row.first.end > 0) hull.begin = smaller(hull.begin, row.first.begin);
+      if (row.second.end > 0) hull.begin = smaller(hull.begin, row.second.begin);
+      hull.end = larger(hull.end, larger(row.first.end, row.second.end));
     }
     any = {__reduce_min_sync(kAllLanes, hull.begin), __reduce_max_sync(kAllLanes, hull.end)};
     all = {__reduce_max_sync(kAllLanes, common.begin), __reduce_min_sync(kAllLanes, common.end)};

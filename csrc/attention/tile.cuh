@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/accumulator.cuh"
+#include "common/chunk.cuh"
 
 namespace d2f::attention {
 
@@ -25,9 +26,9 @@ struct Tile {
     const int tiles = per_head(p), block = blockIdx.x;
     first_row = (tiles - 1 - block % tiles) * C::kRows;
     rows = smaller(C::kRows, p.queries * group - first_row);
-    split = block / tiles % p.splits;
-    kv_head = block / tiles / p.splits % p.kv_heads;
-    batch = block / tiles / p.splits / p.kv_heads;
+    kv_head = block / tiles % p.kv_heads;
+    batch = block / tiles / p.kv_heads % p.batch;
+    split = block / tiles / p.kv_heads / p.batch;
   }
 
   __device__ __forceinline__ int query(int row) const { return (first_row + row) / group; }
@@ -83,6 +84,10 @@ __device__ __forceinline__ void store_output(const AttentionParams& p, const Acc
 #pragma unroll
   for (int r = 0; r < 2 * C::kFragments; ++r) {
     const int f = r / 2, half = r % 2;
+    const int64_t slot = slots[result.row(f, half)];
+    if (p.splits > 1 && slot != kNoSlot && lane_id() % 4 == 0) {
+      p.partial_log_sums[slot] = result.best[f][half] + __log2f(result.sum[f][half]);
+    }
 #pragma unroll
     for (int chunk = 0; chunk < C::kRowChunks; ++chunk) {
       const float* pair = &result.out[f][chunk][2 * half];
@@ -94,28 +99,8 @@ __device__ __forceinline__ void store_output(const AttentionParams& p, const Acc
   const int chunk = lane_id() % C::kRowChunks;
   for (int row = lane_id() / C::kRowChunks; row < C::kWarpRows; row += kWarpSize / C::kRowChunks) {
     if (slots[row] == kNoSlot) continue;
-    static_cast<uint4*>(p.out)[slots[row] * C::kRowChunks + chunk] =
+    static_cast<uint4*>(p.splits > 1 ? p.partial_out : p.out)[slots[row] * C::kRowChunks + chunk] =
         *reinterpret_cast<const uint4*>(queries + C::offset(row, chunk));
-  }
-}
-
-template <typename C>
-__device__ __forceinline__ void store_partial(const AttentionParams& p,
-                                              const Accumulator<C>& result, const int64_t* slots) {
-#pragma unroll
-  for (int r = 0; r < 2 * C::kFragments; ++r) {
-    const int f = r / 2, half = r % 2;
-    const int64_t slot = slots[result.row(f, half)];
-    if (slot == kNoSlot) continue;
-    if (lane_id() % 4 == 0) {
-      p.partial_log_sums[slot] = result.best[f][half] + log2f(result.sum[f][half]);
-    }
-    if (result.sum[f][half] == 0.f) continue;
-    float2* pairs = reinterpret_cast<float2*>(p.partial_out + slot * C::kHeadDim) + lane_id() % 4;
-#pragma unroll
-    for (int n = 0; n < C::kHeadDim / 8; ++n) {
-      pairs[4 * n] = float2{result.out[f][n][2 * half], result.out[f][n][2 * half + 1]};
-    }
   }
 }
 

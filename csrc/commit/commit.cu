@@ -19,6 +19,7 @@ template <typename T>
 __global__ void __launch_bounds__(kScanThreads, 4)
     scan_slices(const __grid_constant__ CommitParams p) {
   using Real = RealOf<T>;
+  ptx::follow_previous_kernel();
   const int64_t slice = grid_warp_id(), row = slice / slices_per_row(p.logits);
   if (row >= p.logits.rows || !is_masked(p, row)) return;
   const int begin = (slice - row * slices_per_row(p.logits)) * kSliceTokens;
@@ -43,6 +44,7 @@ __device__ __forceinline__ Proposal propose_from_slices(const CommitParams& p, i
 template <typename T>
 __global__ void __launch_bounds__(kRowThreads, 1)
     propose_rows(const __grid_constant__ CommitParams p) {
+  ptx::follow_previous_kernel();
   const int64_t row = blockIdx.x;
   const BlockRow<T> logits{p.logits.row<T>(row), p.logits.vocabulary};
   const Proposal proposal =
@@ -53,6 +55,7 @@ __global__ void __launch_bounds__(kRowThreads, 1)
 template <typename T>
 __global__ void __launch_bounds__(kSelectThreads, 1)
     select_in_blocks(const __grid_constant__ CommitParams p) {
+  ptx::follow_previous_kernel();
   const Block block(p, blockIdx.x);
   if (takes_one_pass(p.sampling)) {
     for (int64_t row = block.begin + warp_id(); row < block.end;

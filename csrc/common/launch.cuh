@@ -33,6 +33,14 @@ void launch(void (*kernel)(Arguments...), int64_t blocks, int threads, int share
   config.blockDim = dim3(threads);
   config.dynamicSmemBytes = shared_bytes;
   config.stream = reinterpret_cast<cudaStream_t>(stream.handle);
+  // Only code compiled for sm_90 or newer waits in ptx::follow_previous_kernel().
+  cudaFuncAttributes compiled;
+  check_cuda(cudaFuncGetAttributes(&compiled, kernel));
+  cudaLaunchAttribute early_start{};
+  early_start.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  early_start.val.programmaticStreamSerializationAllowed = 1;
+  config.attrs = &early_start;
+  config.numAttrs = compiled.ptxVersion >= 90;
   check_cuda(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 

@@ -8,7 +8,7 @@
 namespace d2f::ptx {
 
 __device__ __forceinline__ char* shared_memory() {
-  extern __shared__ __align__(128) char memory[];
+  extern __shared__ __align__(1024) char memory[];
   return memory;
 }
 
@@ -23,9 +23,50 @@ __device__ __forceinline__ void copy_async(uint32_t destination, const void* sou
                : "memory");
 }
 
-// Waits for this thread's copies. Other threads see them after a barrier.
+// Closes a group of this thread's copies.
+__device__ __forceinline__ void commit_copies() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+// Waits for all but the latest kPending groups. Other threads see the data after a barrier.
+template <int kPending>
 __device__ __forceinline__ void wait_for_copies() {
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// On sm_90 and newer, a kernel is launched while earlier ones run, as soon as the one before it
+// allows that. Every thread must wait before it touches memory that they may be using.
+__device__ __forceinline__ void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+__device__ __forceinline__ void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+__device__ __forceinline__ void follow_previous_kernel() {
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+}
+
+// Like copy_async, for data that is read once and row by row: L2 fetches 256 bytes at a time, and
+// drops them first. ptxas 13.0 emits an illegal instruction if `destination` ends in the addition
+// of a value that is the same across the warp; a test looks for that.
+__device__ __forceinline__ void stream_async(uint32_t destination, const void* source, bool valid) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2, %3;" ::"r"(
+                   destination),
+               "l"(source), "r"(valid ? 16 : 0), "l"(policy)
+               : "memory");
+}
+
+__device__ __forceinline__ void prefetch_to_l2(const void* source) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(source));
 }
 
 // Loads four 8x8 matrices. Lanes 8i to 8i+7 give the row addresses of matrix i.
@@ -61,6 +102,78 @@ __device__ __forceinline__ void mma(float (&c)[4], const uint32_t (&a)[4], uint3
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
   }
 }
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+constexpr bool kHasWarpgroups = true;
+#else
+constexpr bool kHasWarpgroups = false;
+#endif
+
+// wgmma sees what this thread wrote to shared memory only after this, and a barrier.
+__device__ __forceinline__ void show_to_tensor_cores() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+__device__ __forceinline__ void warpgroup_begin() {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+__device__ __forceinline__ void warpgroup_finish() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+}
+
+// Keeps the compiler from moving uses of these registers across an asynchronous product.
+template <typename Register, int kCount>
+__device__ __forceinline__ void pin(Register (&fragments)[kCount][4]) {
+#pragma unroll
+  for (int i = 0; i < 4 * kCount; ++i) {
+    if constexpr (std::is_same_v<Register, float>) {
+      asm volatile("" : "+f"(fragments[i / 4][i % 4])::"memory");
+    } else {
+      asm volatile("" : "+r"(fragments[i / 4][i % 4])::"memory");
+    }
+  }
+}
+
+#define D2F_FRAGMENT(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
+#define D2F_WGMMA_OF(type, operands, ...)                                                          \
+  asm volatile(                                                                                    \
+      "{ .reg .pred add; setp.ne.b32 add, %32, 0; "                                                \
+      "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type                                  \
+      " "                                                                                          \
+      "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "                    \
+      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, " operands \
+      "; }"                                                                                        \
+      : D2F_FRAGMENT(0), D2F_FRAGMENT(1), D2F_FRAGMENT(2), D2F_FRAGMENT(3), D2F_FRAGMENT(4),       \
+        D2F_FRAGMENT(5), D2F_FRAGMENT(6), D2F_FRAGMENT(7)                                          \
+      : __VA_ARGS__)
+#define D2F_WGMMA(...)                         \
+  if constexpr (std::is_same_v<T, BFloat16>) { \
+    D2F_WGMMA_OF("bf16", __VA_ARGS__);         \
+  } else {                                     \
+    D2F_WGMMA_OF("f16", __VA_ARGS__);          \
+  }
+
+// Starts c (64x64) = a (64x16) b^T, plus c if `accumulate`; `a` and `b` describe shared memory.
+// Each of four warps holds 16 rows of c, in mma's fragments.
+template <typename T>
+__device__ __forceinline__ void warpgroup_mma(float (*c)[4], uint64_t a, uint64_t b,
+                                              bool accumulate) {
+  D2F_WGMMA("%33, %34, add, 1, 1, 0, 0", "r"(int{accumulate}), "l"(a), "l"(b))
+}
+
+// Starts c += a b, with `a` in mma's fragments and b (16x64) in shared memory.
+template <typename T>
+__device__ __forceinline__ void warpgroup_mma_by_rows(float (*c)[4], const uint32_t (&a)[4],
+                                                      uint64_t b) {
+  D2F_WGMMA("{%33, %34, %35, %36}, %37, add, 1, 1, 1", "r"(1), "r"(a[0]), "r"(a[1]), "r"(a[2]),
+            "r"(a[3]), "l"(b))
+}
+
+#undef D2F_WGMMA_OF
+#undef D2F_WGMMA
+#undef D2F_FRAGMENT
 
 // Rounds two floats to T and packs them, `low` at the lower address.
 template <typename T>

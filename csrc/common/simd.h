@@ -50,6 +50,24 @@ D2F_INLINE Vector<RealOf<T>, kCount> load_widened(const T* source) {
 }
 
 template <typename Real>
+D2F_INLINE Vector<double> to_doubles(const Real* source) {
+  return __builtin_convertvector(load_widened<kLanes<double>>(source), Vector<double>);
+}
+
+// With one rounding, on any instruction set: a product of floats is exact in float64.
+D2F_INLINE Vector<float> fused_multiply_add(Vector<float> a, float b, Vector<float> c) {
+  Vector<float> result;
+  for (int lane = 0; lane < kLanes<float>; ++lane) {
+#ifdef __FP_FAST_FMAF
+    result[lane] = __builtin_fmaf(a[lane], b, c[lane]);
+#else
+    result[lane] = float(double(a[lane]) * b + c[lane]);
+#endif
+  }
+  return result;
+}
+
+template <typename Real>
 D2F_INLINE Real lane_sum(Vector<Real> values) {
   Real sum = 0;
   for (int lane = 0; lane < kLanes<Real>; ++lane) sum += values[lane];

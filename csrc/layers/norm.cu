@@ -1,6 +1,6 @@
+#include "common/chunk.cuh"
 #include "common/launch.cuh"
 #include "common/warp.cuh"
-#include "layers/chunk.cuh"
 #include "layers/layers.h"
 
 namespace d2f {
@@ -16,6 +16,9 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   const int64_t row = int64_t{blockIdx.x} * chunks;
   uint4 inputs[kChunksPerThread] = {}, weights[kChunksPerThread] = {};
   float squares = 0;
+  if (int(threadIdx.x) < chunks)
+    ptx::prefetch_to_l2(static_cast<const uint4*>(p.weight) + threadIdx.x);
+  ptx::follow_previous_kernel();
 #pragma unroll
   for (int turn = 0; turn < kChunksPerThread; ++turn) {
     const int chunk = threadIdx.x + turn * blockDim.x;
@@ -48,8 +51,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
     const int chunk = threadIdx.x + turn * blockDim.x;
     if (chunk >= chunks) break;
     auto x = Chunk<T>::unpack(inputs[turn]), weight = Chunk<T>::unpack(weights[turn]);
-#pragma unroll
-    for (int i = 0; i < kChunkSize; ++i) x[i] *= scale;
+    x.scale(scale);
     x = Chunk<T>::unpack(x.pack());
 #pragma unroll
     for (int i = 0; i < kChunkSize; ++i) x[i] *= weight[i];

@@ -1,5 +1,5 @@
+#include "common/chunk.cuh"
 #include "common/launch.cuh"
-#include "layers/chunk.cuh"
 #include "layers/layers.h"
 
 namespace d2f {
@@ -18,14 +18,15 @@ __global__ void __launch_bounds__(kThreads)
   const int blocks_per_token = ceil_div(threads_per_token(p), kThreads);
   const int64_t token = blockIdx.x / blocks_per_token;
   const int thread = blockIdx.x % blocks_per_token * kThreads + threadIdx.x;
+  ptx::follow_previous_kernel();
   if (thread >= threads_per_token(p)) return;
   const int half = p.head_dim / 2 / kChunkSize, head = thread / half, chunk = thread % half;
 
   uint4* place = static_cast<uint4*>(p.qkv) + token * p.qkv_stride + 2 * head * half;
   uint4 low = place[chunk], high = place[half + chunk];
   if (head < p.heads + p.kv_heads) {
-    const float* cosines = p.rotation + token * p.head_dim + chunk * kChunkSize;
-    const float* sines = cosines + p.head_dim / 2;
+    const auto* angles = reinterpret_cast<const Chunk<T>*>(p.rotation) + token * 2 * half + chunk;
+    Chunk<T> cosines = angles[0], sines = angles[half];
     auto x = Chunk<T>::unpack(low), y = Chunk<T>::unpack(high);
 #pragma unroll
     for (int i = 0; i < kChunkSize; ++i) {

@@ -1,5 +1,5 @@
+#include "common/chunk.cuh"
 #include "common/launch.cuh"
-#include "layers/chunk.cuh"
 #include "layers/layers.h"
 
 namespace d2f {
@@ -12,6 +12,7 @@ __global__ void __launch_bounds__(kThreads) swiglu(const __grid_constant__ Swigl
   const int chunks = p.width / kChunkSize, blocks_per_token = ceil_div(chunks, kThreads);
   const int64_t token = blockIdx.x / blocks_per_token;
   const int chunk = blockIdx.x % blocks_per_token * kThreads + threadIdx.x;
+  ptx::follow_previous_kernel();
   if (chunk >= chunks) return;
   const uint4* source = static_cast<const uint4*>(p.gate_up) + token * p.gate_up_stride + chunk;
   auto gate = Chunk<T>::unpack(source[0]), up = Chunk<T>::unpack(source[chunks]);

@@ -11,8 +11,11 @@ namespace d2f {
 
 constexpr int kRowThreads = kSegments * kWarpSize;  // a warp per segment
 
-template <typename T>
+// With many rows, blocks of fewer threads repeat less of the work that all threads do alike.
+template <typename T, int kThreads = kRowThreads>
 class BlockRow {
+  static constexpr int kWarps = kThreads / kWarpSize, kSegmentLanes = kThreads / kSegments;
+
  public:
   using Element = T;
   using Real = RealOf<T>;
@@ -29,9 +32,11 @@ class BlockRow {
   }
 
   __device__ __forceinline__ Stats<Real> scan(Keep<Real> keep, Real scale) const {
-    const Segments mine = Segments{0, length}[warp_id()];
-    const Stats<Real>* parts = share(warp_scan<2>(data, mine.begin, mine.end, keep, scale));
-    return warp_merge(lane_id() < kSegments ? parts[lane_id()] : Stats<Real>{}, scale);
+    const Segments all{0, length};
+    const int first = warp_id() * (kSegments / kWarps), last = first + kSegments / kWarps - 1;
+    const Stats<Real>* parts =
+        share<kWarpSize>(warp_scan<2>(data, all[first].begin, all[last].end, keep, scale));
+    return warp_merge(lane_id() < kWarps ? parts[lane_id()] : Stats<Real>{}, scale);
   }
 
   __device__ __forceinline__ const double* weigh(Segments range, Keep<Real> keep,
@@ -46,6 +51,23 @@ class BlockRow {
     });
   }
 
+  __device__ __forceinline__ const double* weigh_roughly(RoughWeighting weighting) const {
+    return sum_segments<4>({0, length}, [&](Values& values, int, double& sum) {
+#pragma unroll
+      for (float& value : values) {
+        value = weighting.of(
+            value, [](float x) { return ptx::fast_exp2(x); },
+            [](float a, float b, float c) { return fmaf(a, b, c); });
+      }
+#pragma unroll
+      for (int half = Group<T>::kSize / 2; half > 0; half /= 2) {
+#pragma unroll
+        for (int i = 0; i < half; ++i) values[i] += values[i + half];
+      }
+      sum += values[0];
+    });
+  }
+
   // The token that is number `rank`, from 0, among those whose logit is `logit`.
   __device__ __forceinline__ int find_equal(Real logit, int rank) const {
     const auto count = [&](Segments range) {
@@ -54,10 +76,11 @@ class BlockRow {
         for (const Real value : values) sum += value == logit ? 1.0 : 0.0;
       });
     };
-    return locate(length, count({0, length}), rank, count);
+    return locate(length, count({0, length}), rank, count).token;
   }
 
   __device__ __forceinline__ const double* histogram(HistogramPass<Real> pass) const {
+    static_assert(kThreads == kRowThreads);
     double* bins = reinterpret_cast<double*>(ptx::shared_memory() + kResultBytes);
     double* mine = bins + threadIdx.x;
     for (int bin = 0; bin < kSegments; ++bin) mine[bin * kRowThreads] = 0;
@@ -74,30 +97,31 @@ class BlockRow {
     for (int i = lane_id(); i < kRowThreads; i += kWarpSize) {
       sum += bins[warp_id() * kRowThreads + i];
     }
-    return share(warp_sum(sum));
+    return share<kWarpSize>(warp_sum(sum));
   }
 
  private:
   using Values = typename Group<T>::Values;
 
-  // Gives every thread each warp's result; the array is valid until the next pass.
-  template <typename Result>
+  // Gives every thread the result of each kLanes threads; the array is valid until the next pass.
+  template <int kLanes, typename Result>
   static __device__ __forceinline__ const Result* share(Result result) {
     Result* results = reinterpret_cast<Result*>(ptx::shared_memory());
     __syncthreads();
-    if (lane_id() == 0) results[warp_id()] = result;
+    if (threadIdx.x % kLanes == 0) results[threadIdx.x / kLanes] = result;
     __syncthreads();
     return results;
   }
 
-  template <typename Add>
+  // More loads in flight would spill registers beside float64 arithmetic.
+  template <int kInFlight = sizeof(T) == 2 ? 1 : 2, typename Add>
   __device__ __forceinline__ const double* sum_segments(Segments range, Add add) const {
-    const Segments mine = range[warp_id()];
+    const Segments mine = range[threadIdx.x / kSegmentLanes];
     double sum = 0;
-    constexpr int kInFlight = sizeof(T) == 2 ? 1 : 2;  // more would spill registers
-    for_each_group<kInFlight>(data, mine.begin, mine.end, lane_id(), kWarpSize,
+    for_each_group<kInFlight>(data, mine.begin, mine.end, threadIdx.x % kSegmentLanes,
+                              kSegmentLanes,
                               [&](Values& values, int first) { add(values, first, sum); });
-    return share(warp_sum(sum));
+    return share<kSegmentLanes>(warp_sum<kSegmentLanes>(sum));
   }
 };
 

@@ -81,4 +81,26 @@ struct Weighting {
   }
 };
 
+// The same for a reference of 0, in float32, with an error that has a known bound.
+struct RoughWeighting {
+  // Relative, on a sum of up to 8 weights: 2 ulp from exp2, and 5 roundings of half an ulp.
+  static constexpr double kError = 0x1p-20;
+
+  float scale, scale_rest, lowest;
+
+  D2F_INLINE explicit RoughWeighting(double exact_scale)
+      : scale(float(exact_scale)),
+        scale_rest(float(exact_scale - scale)),
+        lowest(-kExp2Limit<float> / scale) {}
+
+  // `fused(a, b, c)` is a * b + c with one rounding, which recovers what the exponent lost.
+  template <typename Floats, typename Exp2, typename Fused>
+  D2F_INLINE Floats of(Floats logits, Exp2 exp2, Fused fused) const {
+    const Floats floor = Floats{} + lowest, x = floor > logits ? floor : logits;
+    const Floats exponent = x * scale, weight = exp2(exponent);
+    const Floats lost = x * scale_rest + fused(x, scale, -exponent);
+    return weight * (lost * float(kLn2)) + weight;
+  }
+};
+
 }  // namespace d2f

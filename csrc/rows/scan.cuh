@@ -38,7 +38,7 @@ struct Group {
     Word words[16 / sizeof(Word)];
 #pragma unroll
     for (int i = 0; i < int(16 / sizeof(Word)); ++i) {
-      words[i] = __ldg(reinterpret_cast<const Word*>(source) + i);
+      words[i] = reinterpret_cast<const Word*>(source)[i];
     }
     memcpy(&bytes, words, sizeof(bytes));
   }

@@ -1,6 +1,8 @@
 // The passes over one row of logits, made by one CPU thread with SIMD vectors.
 #pragma once
 
+#include <initializer_list>
+
 #include "common/simd.h"
 #include "rows/draw.h"
 #include "rows/filter.h"
@@ -50,19 +52,21 @@ class SimdRow {
   }
 
   const double* weigh(Segments range, Keep<Real> keep, Weighting weighting) const {
-    for (int index = 0; index < kSegments; ++index) {
-      const Segments segment = range[index];
-      Vector<double> sum{};
-      for (int begin = segment.begin; begin < segment.end; begin += kChunk) {
-        const int count = load(begin, segment.end, keep);
-        for (int i = 0; i < count; i += kLanes<double>) {
-          prefetch(begin + kChunk + i);
-          sum += weights_at(i, weighting);
-        }
+    return sum_segments(range, keep, [&](int i, Vector<double>& sum) {
+      for (int lane = 0; lane < kLanes<Real>; lane += kLanes<double>) {
+        sum += weights_at(i + lane, weighting);
       }
-      results_[index] = lane_sum<double>(sum);
-    }
-    return results_;
+    });
+  }
+
+  const double* weigh_roughly(RoughWeighting weighting) const {
+    const auto exp2 = [](Vector<float> x) { return vector_exp2<float>(clamp_exponent<float>(x)); };
+    return sum_segments({0, length}, {}, [&](int i, Vector<double>& sum) {
+      const Vector<float> weights = weighting.of(at(i), exp2, fused_multiply_add);
+      for (const int half : {0, kLanes<double>}) {
+        sum += to_doubles(reinterpret_cast<const float*>(&weights) + half);
+      }
+    });
   }
 
   // The token that is number `rank`, from 0, among those whose logit is `logit`.
@@ -98,9 +102,25 @@ class SimdRow {
     __builtin_prefetch(data + smaller(token, length - 1));
   }
 
+  template <typename Add>
+  D2F_INLINE const double* sum_segments(Segments range, Keep<Real> keep, Add add) const {
+    for (int index = 0; index < kSegments; ++index) {
+      const Segments segment = range[index];
+      Vector<double> sum{};
+      for (int begin = segment.begin; begin < segment.end; begin += kChunk) {
+        const int count = load(begin, segment.end, keep);
+        for (int i = 0; i < count; i += kLanes<Real>) {
+          prefetch(begin + kChunk + i);
+          add(i, sum);
+        }
+      }
+      results_[index] = lane_sum<double>(sum);
+    }
+    return results_;
+  }
+
   D2F_INLINE Vector<double> weights_at(int i, Weighting weighting) const {
-    return weighting.of<Vector<uint64_t>>(
-        __builtin_convertvector(load_widened<kLanes<double>>(chunk_ + i), Vector<double>));
+    return weighting.of<Vector<uint64_t>>(to_doubles(chunk_ + i));
   }
 
   // Widens up to a chunk from `begin`, with -inf for dropped tokens and up to a whole vector.

@@ -6,11 +6,14 @@
 namespace d2f {
 namespace {
 
-// Without the filters' registers, two blocks fit on a multiprocessor.
-template <typename T, bool kFiltered>
-__global__ void __launch_bounds__(kRowThreads, kFiltered ? 1 : 2)
+constexpr int kNarrowThreads = 256, kManyRows = 256;
+
+// Without the filters' registers, 1,024 threads fit on a multiprocessor.
+template <typename T, bool kFiltered, int kThreads>
+__global__ void __launch_bounds__(kThreads, kFiltered ? 1 : 1024 / kThreads)
     sample_rows(const __grid_constant__ SampleParams p) {
-  const BlockRow<T> row{p.logits.row<T>(blockIdx.x), p.logits.vocabulary};
+  ptx::follow_previous_kernel();
+  const BlockRow<T, kThreads> row{p.logits.row<T>(blockIdx.x), p.logits.vocabulary};
   const int token = sample_row<kFiltered>(row, p.sampling, blockIdx.x);
   if (threadIdx.x == 0) p.tokens[blockIdx.x] = token;
 }
@@ -20,8 +23,12 @@ __global__ void __launch_bounds__(kRowThreads, kFiltered ? 1 : 2)
 void sample_cuda(const SampleParams& p, Stream stream) {
   with_float_type(p.logits.dtype, [&](auto element) {
     using T = decltype(element);
-    launch(p.sampling.filters() ? sample_rows<T, true> : sample_rows<T, false>, p.logits.rows,
-           kRowThreads, BlockRow<T>::shared_bytes(p.sampling), stream, p);
+    const auto run = [&](auto kernel, int threads) {
+      launch(kernel, p.logits.rows, threads, BlockRow<T>::shared_bytes(p.sampling), stream, p);
+    };
+    if (p.sampling.filters()) return run(sample_rows<T, true, kRowThreads>, kRowThreads);
+    if (p.logits.rows < kManyRows) return run(sample_rows<T, false, kRowThreads>, kRowThreads);
+    run(sample_rows<T, false, kNarrowThreads>, kNarrowThreads);
   });
 }
 

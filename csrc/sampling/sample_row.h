@@ -13,7 +13,11 @@ D2F_INLINE int sample_row(const Row& row, const Sampling& sampling, int64_t inde
   const auto uniform = [&] { return to_uniform(sampling.random(index).first); };
   const double scale = exponent_scale<double>(sampling.temperature);
   if (!kFiltered && sampling.temperature > 0) {
-    // Float64 has the range to exponentiate ordinary logits as they are, so they are read once.
+    if constexpr (std::is_same_v<Real, float>) {
+      const int token = draw_if_clear(row, scale, uniform());
+      if (token != kInvalidToken) return token;
+    }
+    // Float64 has the range to exponentiate ordinary logits as they are, with no maximum.
     const int token = draw(row, Keep<Real>{}, Weighting{0, scale}, uniform());
     if (token != kInvalidToken) return token;
   }

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from d2f_ext.models.joining import joined
-from d2f_ext.ops.layers import linear
+from d2f_ext.ops.projection import add_linear, linear
 
 
 def runs_as_written(module: nn.Module) -> bool:
@@ -68,15 +68,15 @@ class FusedProjection(NamedTuple):
 
     weight: Tensor
     bias: Tensor | None
-    up: Tensor | None  # [ranks, width out], block-diagonal and scaled
+    up: Tensor | None  # [width out, ranks], block-diagonal and scaled
 
     def __call__(self, x: Tensor) -> Tensor:
         """The result's rows may have gaps between them."""
         out = linear(x, self.weight, self.bias)
         if self.up is None:
             return out
-        out, low_rank = out.split([self.up.shape[1], len(self.up)], dim=1)
-        return out.addmm_(low_rank, self.up)
+        out, low_rank = out.split(list(self.up.shape), dim=1)
+        return add_linear(out, low_rank, self.up)
 
 
 class ModuleProjection(NamedTuple):
@@ -145,4 +145,4 @@ def build_projection(
             ranks = slice(first_rank, first_rank := first_rank + len(adapter.down))
             down[ranks], up[rows, ranks] = adapter.down, adapter.up * adapter.scaling
     down[first_rank:] = 0
-    return FusedProjection(weight, bias, up.T)
+    return FusedProjection(weight, bias, up)

@@ -1,6 +1,7 @@
 """Block-causal attention, and attention over any two spans of keys per query."""
 
 from collections.abc import Callable
+from enum import IntEnum
 from typing import Any
 
 import torch
@@ -13,6 +14,16 @@ from d2f_ext.ops.spans import block_causal_spans
 
 HEAD_SIZES = (64, 128)
 TILE_KEYS = 64
+LONG_SPLIT = 16  # tiles of keys
+
+
+class Tiling(IntEnum):
+    """As in csrc/attention/attention.h."""
+
+    SMALL = 0
+    LARGE = 1
+    WARPGROUP = 2
+    LONE_WARPGROUP = 3
 
 
 def block_causal_attention(
@@ -84,14 +95,21 @@ def kernel_serves(device: torch.device, dtype: torch.dtype, head_dim: int) -> bo
     return native.half_precision_kernels(device, dtype) is not None and head_dim in HEAD_SIZES
 
 
-def plan_launch(kv_heads: int, rows: int, keys: int, multiprocessors: int) -> tuple[int, int]:
-    """Rows per tile and splits of the keys that fill the GPU; `rows` are those of one KV head."""
-    most_splits = max(1, min(native.module.max_attention_splits, keys // (2 * TILE_KEYS)))
-    # Large tiles compute faster, provided that there are enough of them and they run a while.
-    large_tiles = kv_heads * -(-rows // 128) * max(1, most_splits // 2)
-    tile_rows = 128 if rows > 64 and large_tiles >= multiprocessors else 64
-    tiles = kv_heads * -(-rows // tile_rows)
-    return tile_rows, max(1, min(most_splits, 2 * multiprocessors // tiles))
+def plan_launch(
+    kv_heads: int, rows: int, keys: int, multiprocessors: int, warpgroups: bool
+) -> tuple[Tiling, int]:
+    """A tiling and splits of the keys that fill the GPU; `rows` are those of one KV head."""
+    if not warpgroups and kv_heads * (rows // 128) >= multiprocessors:
+        return Tiling.LARGE, 1
+    tiles, key_tiles = kv_heads * -(-rows // 64), -(-keys // TILE_KEYS)
+    splits = multiprocessors // tiles
+    # A second block on each multiprocessor hides the first's waits, but adds partial results.
+    if key_tiles > LONG_SPLIT * splits:
+        splits = 2 * multiprocessors // tiles
+    splits = max(1, min(splits, key_tiles, native.module.max_attention_splits))
+    if not warpgroups:
+        return Tiling.SMALL, splits
+    return Tiling.LONE_WARPGROUP if tiles * splits <= multiprocessors else Tiling.WARPGROUP, splits
 
 
 def _scale(q: Tensor, scale: float | None) -> float:
@@ -156,15 +174,17 @@ def attend(
     kernels = native.half_precision_kernels(q.device, q.dtype)
     if kernels is not None and head_dim in HEAD_SIZES:
         rows = queries * heads // kv_heads
-        tile_rows, splits = plan_launch(batch * kv_heads, rows, keys, kernels.multiprocessors)
+        tiling, splits = plan_launch(
+            batch * kv_heads, rows, keys, kernels.multiprocessors, kernels.warpgroups
+        )
         workspace = None
         if splits > 1:
-            size = batch * heads * queries * splits * (head_dim + 1)
+            size = batch * heads * queries * splits * (head_dim // 2 + 1)
             workspace = q.new_empty(size, dtype=torch.float32)
         if spans is not None:
             spans = spans.contiguous().expand(batch, -1, -1)
         inputs = map(_with_aligned_rows, (q, k, v))
-        settings = block_size, prompt_len, scale, tile_rows, splits
+        settings = block_size, prompt_len, scale, int(tiling), splits
         kernels.call("attention", *inputs, out.transpose(1, 2), spans, *settings, workspace)
         return out
 

@@ -114,7 +114,7 @@ def commit_blocks(
         kernels.call("commit", rows, *inputs, *rule, *flat, workspace)
     else:
         on_host: list[Any] = [None if tensor is None else tensor.cpu() for tensor in inputs]
-        results = reference.commit(rows.cpu(), on_host[0], rule, *on_host[1:])
+        results = reference.commit(rows.detach().cpu(), on_host[0], rule, *on_host[1:])
         for output, result in zip(flat, results, strict=True):
             output.copy_(result)
     return outputs

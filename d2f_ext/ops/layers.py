@@ -1,25 +1,9 @@
-"""A layer's matrix products, and the fused work between them. For the step runner: no gradients."""
+"""The fused work between a layer's matrix products. For the step runner: no gradients."""
 
 import torch
 from torch import Tensor
 
 from d2f_ext.ops import native, reference
-
-# Below this many weights, oneDNN's set-up costs more than its kernels save.
-ONEDNN_WEIGHTS = 1 << 18
-
-
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """For float32, PyTorch picks MKL, which on AMD processors runs at half of oneDNN's speed."""
-    if (
-        x.is_cpu
-        and x.dtype == torch.float32
-        and weight.numel() >= ONEDNN_WEIGHTS
-        and torch.backends.mkl.is_available()
-        and torch.backends.mkldnn.is_available()
-    ):
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-    return torch.nn.functional.linear(x, weight, bias)
 
 
 def _kernels(x: Tensor, multiple: int = 8) -> native.Kernels | None:

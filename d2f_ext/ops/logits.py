@@ -47,12 +47,15 @@ def draw_seed(device: torch.device, generator: torch.Generator | None) -> Tensor
 
 def as_rows(logits: Tensor) -> Tensor:
     """Logits as [outer, inner, vocabulary]. Slices such as `logits[:, :-1]` are not copied."""
-    logits = logits.detach()
     if logits.stride(-1) != 1:
         logits = logits.contiguous()
-    return logits[None, None].flatten(0, -3)
+    return logits if logits.dim() == 3 else logits[None, None].flatten(0, -3)
 
 
 def raise_if_invalid(tokens: Tensor) -> None:
-    if not native.is_capturing(tokens) and tokens.numel() and tokens.min() == INVALID_TOKEN:
+    if (
+        not native.is_capturing(tokens)
+        and tokens.numel()
+        and tokens.cpu().numpy().min() == INVALID_TOKEN
+    ):
         raise ValueError(INVALID_LOGITS)

@@ -19,6 +19,7 @@ OLDEST_GPU = (8, 0)
 class CpuKernels:
     on_gpu = False
     multiprocessors = 0
+    warpgroups = False
 
     def __init__(self) -> None:
         self.isa = torch.backends.cpu.get_cpu_capability()
@@ -31,12 +32,16 @@ class CpuKernels:
 class GpuKernels:
     index: int
     multiprocessors: int
+    warpgroups: bool  # whether Hopper's wgmma can be used
     on_gpu = True
 
     def call(self, name: str, *arguments: Any) -> None:
-        with torch.cuda.device(self.index):
-            stream = torch.cuda.current_stream(self.index).cuda_stream
-            getattr(module, name)(module.Target.gpu(self.index, stream), *arguments)
+        if torch._C._cuda_getDevice() != self.index:
+            with torch.cuda.device(self.index):
+                return self.call(name, *arguments)
+        # These two are what torch.compile's own code calls; the public ones take 10 us.
+        stream = torch._C._cuda_getCurrentRawStream(self.index)
+        getattr(module, name)(module.Target.gpu(self.index, stream), *arguments)
 
 
 Kernels = CpuKernels | GpuKernels
@@ -57,7 +62,8 @@ def kernels_for(device: torch.device) -> Kernels | None:
             "d2f_ext was built without CUDA, because nvcc was not found. Install the CUDA toolkit, "
             "set CUDA_HOME, and run `pip install --force-reinstall --no-deps .` again."
         )
-    return GpuKernels(device.index, properties.multi_processor_count)
+    hopper = properties.major == 9 and "90a" in module.cuda_architectures
+    return GpuKernels(device.index, properties.multi_processor_count, hopper)
 
 
 def half_precision_kernels(device: torch.device, dtype: torch.dtype) -> Kernels | None:

@@ -35,7 +35,9 @@ def _sample(logits: Tensor, seed: Tensor, temperature: float, top_k: int, top_p:
     if (kernels := native.kernels_for(logits.device)) is not None:
         kernels.call("sample", rows, tokens.view(-1), temperature, top_k, top_p, seed)
     else:
-        drawn = reference.sample(rows.flatten(0, 1).cpu(), seed.cpu(), temperature, top_k, top_p)
+        drawn = reference.sample(
+            rows.detach().flatten(0, 1).cpu(), seed.cpu(), temperature, top_k, top_p
+        )
         tokens.view(-1).copy_(drawn)
     raise_if_invalid(tokens)
     return tokens

@@ -74,6 +74,8 @@ def grouped_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: fl
         # Heads that share keys become further queries, so that the keys are read once.
         folded = q.reshape(batch, k.shape[1], group * queries, head_dim)
         return scaled_dot_product_attention(folded, k, v, scale=scale).reshape(q.shape)
+    # Given a boolean mask, cuDNN lets a query that sees no key see them all.
+    mask = torch.zeros_like(mask, dtype=q.dtype).masked_fill(~mask, -torch.inf)
     if group > 1 and not q.is_cpu:  # the fused GPU kernel that takes a mask takes no groups
         k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
     return scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=q.is_cpu)

@@ -24,6 +24,7 @@ TESTS_OF = {
     "attention": "ops/test_attention.py",
     "commit": "ops/test_commit.py",
     "layers": "ops/test_layers.py",
+    "projection": "ops/test_projection.py",
     "rows": "ops/test_sampling.py",
 }
 

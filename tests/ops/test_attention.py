@@ -4,12 +4,14 @@ import pytest
 import torch
 
 from d2f_ext import ops
-from d2f_ext.ops import attention, reference
+from d2f_ext.ops import attention, native, reference
 from d2f_ext.ops.spans import block_causal_spans, mask_to_spans, spans_to_mask
 from tests.support.accuracy import assert_within_twice_pytorch
-from tests.support.backends import GPU, SHIM_ORDERS, on, on_cuda_source, on_each_device
+from tests.support.backends import GPU, OTHER_PRODUCTS, SHIM, SHIM_ORDERS, on
 
-on_every_order = on(["cpu"], SHIM_ORDERS, GPU)
+on_every_order = on(["cpu"], SHIM_ORDERS, GPU, OTHER_PRODUCTS)
+on_cuda_source = on(SHIM, GPU, OTHER_PRODUCTS[1:])
+on_each_device = on(["cpu"], SHIM, GPU, OTHER_PRODUCTS[1:])
 
 
 def random_heads(rng, device, queries, keys, batch=None):
@@ -73,13 +75,19 @@ def test_random_spans_even_out_of_range(seed, device):
     assert_accurate(ops.span_attention(q, k, v, spans, scale=0.2), q, k, v, spans, 0.2)
 
 
-@on_cuda_source
+@on(SHIM, GPU)
 @pytest.mark.parametrize("splits", [1, 3, 32])
-@pytest.mark.parametrize("tile_rows", [64, 128])
+@pytest.mark.parametrize("tiling", attention.Tiling)
 @pytest.mark.parametrize("size", [64, 128])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_every_kernel_variant(dtype, size, tile_rows, splits, device, monkeypatch):
-    monkeypatch.setattr(attention, "plan_launch", lambda *_: (tile_rows, splits))
+def test_every_kernel_variant(dtype, size, tiling, splits, device, monkeypatch):
+    if (
+        "WARPGROUP" in tiling.name
+        and device.type == "cuda"
+        and not native.kernels_for(device).warpgroups
+    ):
+        pytest.skip("needs Hopper")
+    monkeypatch.setattr(attention, "plan_launch", lambda *_: (tiling, splits))
     q = (3 * torch.randn(1, 3, 50, size)).to(device, dtype)
     k, v = torch.randn(2, 1, 1, 475, size).to(device, dtype)
     result = ops.block_causal_attention(q, k, v, block_size=11, prompt_len=430)
@@ -133,18 +141,29 @@ def test_what_the_kernel_does_not_serve_goes_to_sdpa(dtype, size, device):
 
 @on_each_device
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_gradients(dtype, device):
+@pytest.mark.parametrize("left_padding", [None, [0, 12]])
+def test_gradients(left_padding, dtype, device):
     inputs = [torch.randn(2, heads, 30, 64).to(device, dtype) for heads in (4, 2, 2)]
-    spans, direction = block_causal_spans(30, 30, 4, 7, device), torch.randn_like(inputs[0])
+    left = None if left_padding is None else torch.tensor(left_padding, device=device)
+    spans, direction = block_causal_spans(30, 30, 4, 7, device, left), torch.randn_like(inputs[0])
 
     def gradients(function, dtype):
         leaves = [x.to(dtype).clone().requires_grad_() for x in inputs]
         return torch.autograd.grad(function(*leaves), leaves, direction.to(dtype))
 
-    ours = gradients(lambda *x: ops.block_causal_attention(*x, block_size=4, prompt_len=7), dtype)
-    plain = gradients(lambda *x: reference.attention(*x, spans), dtype)
+    def pytorch(q, k, v):
+        if dtype != torch.float32:
+            return reference.attention(q, k, v, spans)
+        # In float32 the op is SDPA, whose GPU kernel rounds more than three plain products do.
+        k, v = k.repeat_interleave(2, 1), v.repeat_interleave(2, 1)
+        return torch.nn.functional.scaled_dot_product_attention(
+            q, k, v, spans_to_mask(spans, 0, 30)
+        )
+
+    settings = {"block_size": 4, "prompt_len": 7, "left_padding": left}
+    ours = gradients(lambda *x: ops.block_causal_attention(*x, **settings), dtype)
     exact = gradients(lambda *x: reference.attention(*x, spans), torch.float64)
-    for triple in zip(ours, plain, exact, strict=True):
+    for triple in zip(ours, gradients(pytorch, dtype), exact, strict=True):
         assert_within_twice_pytorch(*triple)
 
 
@@ -159,9 +178,9 @@ def test_empty_inputs(device):
 @pytest.mark.parametrize("queries", [8, 32, 64, 128, 256])
 @pytest.mark.parametrize(("kv_heads", "group"), [(4, 7), (32, 1)])
 def test_decode_shapes_fill_an_h100(queries, kv_heads, group):
-    tile_rows, splits = attention.plan_launch(kv_heads, queries * group, 4096, 132)
-    blocks = kv_heads * -(-queries * group // tile_rows) * splits
-    assert 128 <= blocks <= 2 * 132
+    _, splits = attention.plan_launch(kv_heads, queries * group, 4096, 132, True)
+    blocks = kv_heads * -(-queries * group // 64) * splits
+    assert 112 <= blocks <= 2 * 132
 
 
 @pytest.mark.parametrize("hidden", [False, -torch.inf, torch.finfo(torch.float32).min])

@@ -91,6 +91,27 @@ def test_resolves_probabilities_that_float32_cannot(device):
         assert ops.sample_categorical(logits.to(device), generator=generator(device)) == token
 
 
+@on_every_build
+@pytest.mark.parametrize("temperature", [1.0, 0.37])
+def test_float32_never_decides_a_close_call(temperature, backend, device):
+    """Each row's uniform falls as near as float32 logits allow to the end of a token's share."""
+    rows = 260 if "shim" in backend else 4000
+    key = draw_seed(device, generator(device)).cpu()
+    uniform = reference.uniforms(key, rows)[:, 0]
+    logits = temperature * (torch.randn(rows, 600) + 30 * torch.randn(rows, 1)).clamp(-30, 60)
+    weights = (logits.double() / temperature).exp()
+    logits[:, :300] += (
+        temperature
+        * (weights[:, 300:].sum(1) / weights[:, :300].sum(1) * uniform / (1 - uniform)).log()[
+            :, None
+        ]
+    )
+    tokens = ops.sample_categorical(
+        logits.to(device), temperature=temperature, generator=generator(device)
+    )
+    assert torch.equal(tokens.cpu(), reference.sample(logits, key, temperature, 0, 1))
+
+
 @on_real_devices
 def test_follows_torchs_generators(device):
     logits = torch.zeros(64, 1000, device=device)
@@ -133,6 +154,15 @@ def test_rows_that_are_no_distribution_raise(settings, dtype, device):
         logits[1, columns] = value
         with pytest.raises(ValueError, match="NaN"):
             ops.sample_categorical(logits, **settings)
+
+
+@on_each_device
+@pytest.mark.parametrize("temperature", [0, 0.001])
+def test_many_rows_that_need_their_maximum(temperature, device):
+    logits = torch.randn(260, 333)
+    logits[torch.arange(260), torch.arange(260) + 70] = 9
+    tokens = ops.sample_categorical(logits.to(device), temperature=temperature)
+    assert tokens.tolist() == list(range(70, 330))
 
 
 @on_each_device

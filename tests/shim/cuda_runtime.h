@@ -83,12 +83,7 @@ inline int __reduce_max_sync(unsigned mask, int value) {
 
 inline bool __any_sync(unsigned mask, bool predicate) { return __reduce_max_sync(mask, predicate); }
 
-template <typename T>
-T __ldg(const T* source) {
-  if (reinterpret_cast<uintptr_t>(source) % alignof(T) != 0) simt::fail("a misaligned load");
-  return *source;
-}
-
+#define __log2f std::log2
 inline float rsqrtf(float x) { return 1 / std::sqrt(x); }
 inline float __fdividef(float a, float b) { return a / b; }
 
@@ -96,7 +91,27 @@ enum cudaError_t { cudaSuccess, cudaErrorInvalidValue };
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
 using cudaStream_t = void*;
 
+enum cudaLaunchAttributeID { cudaLaunchAttributeProgrammaticStreamSerialization };
+
+struct cudaLaunchAttribute {
+  cudaLaunchAttributeID id;
+  struct {
+    int programmaticStreamSerializationAllowed;
+  } val;
+};
+
+struct cudaFuncAttributes {
+  int ptxVersion = 90;
+};
+
+template <typename Kernel>
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, Kernel) {
+  return cudaSuccess;
+}
+
 struct cudaLaunchConfig_t {
+  cudaLaunchAttribute* attrs;
+  unsigned numAttrs;
   dim3 gridDim, blockDim;
   size_t dynamicSmemBytes;
   cudaStream_t stream;
@@ -109,7 +124,7 @@ inline std::map<void*, size_t> simt_shared_memory_opt_ins;
 
 template <typename Kernel>
 cudaError_t cudaFuncSetAttribute(Kernel kernel, cudaFuncAttribute, int bytes) {
-  if (bytes > 99 * 1024) return cudaErrorInvalidValue;  // the smallest supported GPUs
+  if (bytes > 227 * 1024) return cudaErrorInvalidValue;
   simt_shared_memory_opt_ins[reinterpret_cast<void*>(kernel)] = bytes;
   return cudaSuccess;
 }

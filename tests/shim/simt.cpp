@@ -41,7 +41,7 @@ struct Meeting {
 
 struct Fiber {
   Context context{};
-  bool finished = true;
+  bool finished = true, followed = false;
   const Meeting* awaited = nullptr;
   unsigned awaited_round = 0;
   std::vector<PendingCopy> copies;
@@ -94,6 +94,7 @@ void fiber_main() {
     (*machine.kernel)();
     Fiber& self = machine.fibers[threadIdx.x];
     if (!self.copies.empty()) fail("a thread ended with copies in flight");
+    if (!self.followed) fail("a thread did not wait for the previous kernel");
     self.finished = true;
   }
 }
@@ -160,7 +161,7 @@ void run_block() {
   for (int thread = 0; thread < machine.threads; ++thread) {
     Fiber& fiber = machine.fibers[thread];
     if (!fiber.finished || fiber.context.stack == nullptr) start_fiber(thread);
-    fiber.finished = false;
+    fiber.finished = fiber.followed = false;
     fiber.awaited = nullptr;
     fiber.copies.clear();
   }
@@ -204,6 +205,8 @@ const Offer* exchange(const Offer& offer, int site) {
   return offers;
 }
 
+void wait_for_previous_kernel() { machine.fibers[threadIdx.x].followed = true; }
+
 unsigned warp_round() { return machine.warps[threadIdx.x / kWarpSize].meeting.round; }
 
 void fail(const char* reason) {
@@ -214,7 +217,7 @@ void fail(const char* reason) {
 void run_grid(int blocks, int threads, int shared_bytes, const std::function<void()>& kernel) {
   if (threads > kMaxThreads || threads % kWarpSize != 0) throw std::runtime_error("bad block size");
   void* memory = nullptr;
-  if (posix_memalign(&memory, 128, shared_bytes) != 0) throw std::bad_alloc();
+  if (posix_memalign(&memory, 1024, shared_bytes) != 0) throw std::bad_alloc();
   const std::unique_ptr<void, void (*)(void*)> owner(memory, free);
   machine.shared = static_cast<char*>(memory);
   machine.shared_bytes = shared_bytes;

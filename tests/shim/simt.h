@@ -16,7 +16,8 @@ namespace simt {
 
 struct PendingCopy {
   char* destination;
-  const void* source;  // null writes zeros
+  const void* source;     // null writes zeros
+  int later_groups = -1;  // how many groups were closed after its own
 };
 
 // What one lane shows the others in a warp-wide operation.
@@ -35,6 +36,9 @@ bool block_barrier(const char* file, int line, bool predicate);
 
 // Waits for the whole warp, and returns its 32 offers. All lanes must come from the same `site`.
 const Offer* exchange(const Offer& offer, int site);
+
+// A thread that ends without having called this fails the launch.
+void wait_for_previous_kernel();
 
 // How many warp-wide operations this warp has completed.
 unsigned warp_round();

@@ -1,5 +1,7 @@
 """Where a test's ops run. Parametrise `backend` with these, and take the `device` fixture."""
 
+import dataclasses
+
 import pytest
 import torch
 
@@ -11,6 +13,12 @@ ISAS = ("DEFAULT", "AVX2", "AVX512")
 GPU = [pytest.param("gpu", marks=pytest.mark.gpu)]
 SHIM_ORDERS = [pytest.param(f"shim-{order}", marks=pytest.mark.shim) for order in ORDERS]
 SHIM = SHIM_ORDERS[-1:]
+# Attention has one set of products for Hopper, and one for every other GPU.
+OTHER_PRODUCTS = [
+    pytest.param("shim-forward-hopper", marks=pytest.mark.shim),
+    pytest.param("shim-shuffled-hopper", marks=pytest.mark.shim),
+    pytest.param("gpu-ampere", marks=pytest.mark.gpu),
+]
 CPU_ISAS = [f"cpu-{isa}" for isa in ISAS]
 
 
@@ -27,12 +35,19 @@ on_cuda_source = on(SHIM, GPU)
 def use_backend(backend, route):
     kind, _, variant = backend.partition("-")
     if kind == "gpu":
+        if variant == "ampere":  # newer GPUs can run the older products too
+            kernels = dataclasses.replace(
+                native.kernels_for(torch.device("cuda", 0)), warpgroups=False
+            )
+            route(lambda device: kernels)
         return torch.device("cuda", 0)
     if kind == "reference":
         route(lambda device: None)
     elif kind == "shim":
         shim = shim_kernels()
-        shim.set_order(variant)
+        order, _, generation = variant.partition("-")
+        shim.set_order(order)
+        shim.warpgroups = generation == "hopper"
         route(lambda device: shim)
     elif variant:
         kernels = native.CpuKernels()

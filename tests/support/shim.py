@@ -40,6 +40,7 @@ class ShimKernels:
 
     on_gpu = True
     multiprocessors = 8
+    warpgroups = False
 
     def __init__(self, path):
         spec = importlib.util.spec_from_file_location("_d2f_shim", path)

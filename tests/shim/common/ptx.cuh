@@ -22,11 +22,27 @@ inline void copy_async(uint32_t destination, const void* source, bool valid) {
   simt::pending_copies().push_back({target, valid ? source : nullptr});
 }
 
-inline void wait_for_copies() {
-  for (const simt::PendingCopy& copy : simt::pending_copies()) {
-    copy.source ? memcpy(copy.destination, copy.source, 16) : memset(copy.destination, 0, 16);
+inline void commit_copies() {
+  for (simt::PendingCopy& copy : simt::pending_copies()) ++copy.later_groups;
+}
+
+template <int kPending>
+void wait_for_copies() {
+  std::vector<simt::PendingCopy>& copies = simt::pending_copies();
+  auto copy = copies.begin();
+  for (; copy != copies.end() && copy->later_groups >= kPending; ++copy) {
+    copy->source ? memcpy(copy->destination, copy->source, 16) : memset(copy->destination, 0, 16);
   }
-  simt::pending_copies().clear();
+  copies.erase(copies.begin(), copy);
+}
+
+using simt::wait_for_previous_kernel;
+inline void let_next_kernel_start() {}
+inline void follow_previous_kernel() { wait_for_previous_kernel(); }
+
+inline void prefetch_to_l2(const void*) {}
+inline void stream_async(uint32_t destination, const void* source, bool valid) {
+  copy_async(destination, source, valid);
 }
 
 inline void load_matrices(uint32_t (&out)[4], uint32_t address, bool transposed = false) {
@@ -73,6 +89,51 @@ void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
       c[value] += operands.a[cell.row][k] * operands.b_transposed[cell.column][k];
     }
   }
+}
+
+// A warpgroup's product is four independent warps' products, and here it ends at once.
+constexpr bool kHasWarpgroups = true;
+inline void show_to_tensor_cores() {}
+inline void warpgroup_begin() {}
+inline void warpgroup_finish() {}
+template <typename Fragments>
+void pin(Fragments&) {}
+
+// Reads a lane's part of a fragment through a wgmma descriptor.
+template <int kWords, typename CellOf>
+void read_described(uint32_t (&fragment)[kWords], uint64_t descriptor, CellOf cell_of) {
+  if (descriptor >> 62 != 1) simt::fail("only the 128-byte swizzle is modelled");
+  const uint32_t start = (descriptor & 0x3fff) * 16, eight_rows = (descriptor >> 32 & 0x3fff) * 16;
+  for (int value = 0; value < 2 * kWords; ++value) {
+    const simt::Cell cell = cell_of(value);
+    const uint32_t address =
+        start + cell.row / 8 * eight_rows + cell.row % 8 * 128 + cell.column * 2;
+    memcpy(reinterpret_cast<char*>(fragment) + 2 * value,
+           simt::shared_bytes_at(address ^ (address >> 7 & 7) << 4, 2), 2);
+  }
+}
+
+template <typename T>
+void warpgroup_mma_by_rows(float (*c)[4], const uint32_t (&a)[4], uint64_t b, bool by_rows = true) {
+  for (int n = 0; n < 8; ++n) {
+    uint32_t fragment[2];
+    read_described(fragment, b, [&](int value) {
+      const auto [k, column] = simt::b_cell(simt::lane(), value);
+      return by_rows ? simt::Cell{k, 8 * n + column} : simt::Cell{8 * n + column, k};
+    });
+    mma<T>(c[n], a, fragment[0], fragment[1]);
+  }
+}
+
+template <typename T>
+void warpgroup_mma(float (*c)[4], uint64_t a, uint64_t b, bool accumulate) {
+  uint32_t fragment[4];
+  read_described(fragment, a, [](int value) {
+    const auto [row, k] = simt::a_cell(simt::lane(), value);
+    return simt::Cell{int(threadIdx.x / 32 % 4 * 16) + row, k};
+  });
+  if (!accumulate) memset(c, 0, 8 * sizeof(*c));
+  warpgroup_mma_by_rows<T>(c, fragment, b, false);
 }
 
 template <typename T>

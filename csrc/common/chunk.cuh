@@ -8,7 +8,7 @@ namespace d2f {
 constexpr int kChunkSize = 8;
 
 template <typename T>
-struct Chunk {
+struct alignas(16) Chunk {
   float values[kChunkSize];
 
   static __device__ __forceinline__ Chunk unpack(uint4 bytes) {
@@ -23,6 +23,11 @@ struct Chunk {
   __device__ __forceinline__ uint4 pack() const {
     return {ptx::pack<T>(values[0], values[1]), ptx::pack<T>(values[2], values[3]),
             ptx::pack<T>(values[4], values[5]), ptx::pack<T>(values[6], values[7])};
+  }
+
+  __device__ __forceinline__ void scale(float factor) {
+#pragma unroll
+    for (float& value : values) value *= factor;
   }
 
   __device__ __forceinline__ float& operator[](int i) { return values[i]; }
