@@ -49,4 +49,4 @@ def bare_matrix_seconds(
         for x, weight in products:
             linear(x, weight)
 
-    return timing.device_seconds([multiply], head.device)
+    return timing.device_seconds([multiply], head.device, repeats=2)

@@ -12,7 +12,7 @@ from benchmarks import kernel_baselines as baselines
 from benchmarks import timing
 from benchmarks.report import Report, Row, argument_parser
 from d2f_ext import ops
-from d2f_ext.ops import attention
+from d2f_ext.ops import attention, native
 from d2f_ext.ops.spans import block_causal_spans
 
 HEADS = {"Dream-7B": (28, 4), "LLaDA-8B": (32, 32)}
@@ -66,14 +66,18 @@ def time_attention(device: torch.device, model: str, queries: int, cached: int, 
     row |= comparison(seconds, *best, 2 if device.type == "cuda" else None)
     row["GB/s"] = (kv_bytes + 2 * q.nbytes) / seconds / 1e9
 
-    def with_plan(plan: tuple[int, int]) -> float:
+    def with_plan(*plan: int) -> float:
         with mock.patch.object(attention, "plan_launch", return_value=plan):
             return in_graph(ours, inputs)
 
     if sweep:
-        plans = itertools.product((64, 128), (1, 2, 3, 4, 6, 8, 12, 16, 24, 32))
-        plan, seconds = timing.fastest({str(plan): partial(with_plan, plan) for plan in plans})
-        row |= {"best (tile rows, splits)": plan, "with it (us)": seconds * 1e6}
+        hopper = getattr(native.kernels_for(device), "warpgroups", False)
+        tilings = [x for x in attention.Tiling if hopper == ("WARPGROUP" in x.name)]
+        plans = itertools.product(tilings, (1, 2, 4, 8, 16))
+        plan, seconds = timing.fastest(
+            {f"{t.name}, {n}": partial(with_plan, t, n) for t, n in plans}
+        )
+        row |= {"best tiling, splits": plan, "with it (us)": seconds * 1e6}
     return row
 
 
@@ -102,6 +106,7 @@ def commit_rows(device: torch.device) -> Iterator[Row]:
         inputs = [(logits, tokens) for logits in random_logits(COMMIT_SHAPE, dtype, device)]
         for beside, function, timer, target in (
             ("eager", eager, from_python, 5 if on_gpu else 3),
+            *[("eager's kernels, in a graph", eager, in_graph, 5)] * on_gpu,
             ("compiled", torch.compile(eager, dynamic=False), in_graph, 1.5 if on_gpu else None),
         ):
             with timing.nvtx_range("commit", device):
@@ -134,11 +139,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     chosen = arguments.only or ["attention"] * (device.type == "cuda") + ["commit", "sampling"]
     if "attention" in chosen:
         title = "Attention in bf16, blocks of 32. 80% of the bandwidth also meets the target."
-        report.table(title, list(attention_rows(device, arguments.sweep)))
+        report.table(title, attention_rows(device, arguments.sweep))
     if "commit" in chosen:
-        report.table(f"Commit, logits of shape {COMMIT_SHAPE}", list(commit_rows(device)))
+        report.table(f"Commit, logits of shape {COMMIT_SHAPE}", commit_rows(device))
     if "sampling" in chosen:
-        report.table(f"Sampling, logits of shape {SAMPLING_SHAPE}", list(sampling_rows(device)))
+        report.table(f"Sampling, logits of shape {SAMPLING_SHAPE}", sampling_rows(device))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,8 @@
 
 import argparse
 import json
+import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +38,12 @@ class Report:
         self.results: Row = {"machine": machine, "torch": torch.__version__, "tables": {}}
         print(f"{machine}; torch {torch.__version__}\n", flush=True)
 
-    def table(self, title: str, rows: list[Row]) -> None:
+    def table(self, title: str, measurements: Iterable[Row]) -> None:
+        """Notes each row on stderr as it comes, so that a run that is cut off loses little."""
+        rows = []
+        for row in measurements:
+            print("measured:", *map(cell, row.values()), file=sys.stderr, flush=True)
+            rows.append(row)
         columns = list(dict.fromkeys(column for row in rows for column in row))
         cells = [[cell(row.get(column)) for column in columns] for row in rows]
         lines = [f"| {' | '.join(line)} |" for line in (columns, ["---"] * len(columns), *cells)]

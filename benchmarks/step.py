@@ -22,7 +22,7 @@ from benchmarks.schedule import CAVEAT, TOKENS_PER_FORWARD, WINDOW, ScheduledD2F
 from benchmarks.shapes import add_model_arguments, chosen_model
 from benchmarks.stock_decoding import add_stock_arguments, stock_decoders
 from d2f_ext.models.stack import Stack
-from d2f_ext.ops import layers
+from d2f_ext.ops import projection
 from d2f_ext.ops.native import CpuKernels
 
 OURS = "d2f_ext"
@@ -168,9 +168,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     limits = [
         result("(e) floor: bytes over bandwidth", step_bytes / timing.memory_bandwidth(device)),
     ]
-    linears: dict[str, Callable[..., Tensor]] = {"torch's linear": torch.nn.functional.linear}
-    if device.type == "cpu":
-        linears["our choice of library"] = layers.linear
+    linears: dict[str, Any] = {"torch's": torch.nn.functional.linear, "ours": projection.linear}
     for name, linear in linears.items():
         seconds = floors.bare_matrix_seconds(model, WINDOW, head_rows, linear)
         limits.append(result(f"bare matrix products, {name}", seconds))

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import flex_attention
 from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention, silu
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
@@ -75,6 +76,8 @@ class StockDecoder:
         self.caches = [[weight.new_zeros(shape) for _ in "kv"] for _ in self.weights]
         self.tokens = torch.zeros(rows, length, dtype=torch.int64, device=weight.device)
         torch.compiler.reset()
+        self.layer: Any
+        self.commit: Any
         self.layer, self.commit = (
             torch.compile(function, fullgraph=True, dynamic=False, disable=not compiled)
             for function in (self._layer, self._commit)
@@ -100,7 +103,7 @@ class StockDecoder:
         (step(inputs) if self.graphs is None else self.graphs.run(step, inputs)).tolist()
 
     def _prefill(self, prompts: Sequence[Tensor]) -> np.ndarray:
-        """One prompt at a time, so with no padding, on SDPA's fastest kernel."""
+        """One prompt at a time, so with no padding."""
         self.tokens.fill_(self.mask_id)
         for row, prompt in enumerate(prompts):
             self.tokens[row, : len(prompt)] = prompt
@@ -139,9 +142,10 @@ class StockDecoder:
         places = rows, torch.arange(kv_heads, device=x.device), positions[..., None]
         keys[places], values[places] = k, v
         if ends is None:
-            h = scaled_dot_product_attention(
-                *(t.transpose(1, 2) for t in (q, k, v)), enable_gqa=True
-            )
+            # cuDNN would spend longer planning for each new length than it saves.
+            with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+                q, k, v = (t.transpose(1, 2) for t in (q, k, v))
+                h = scaled_dot_product_attention(q, k, v, enable_gqa=True)
         else:
             h = self.attend(q.transpose(1, 2), keys, values, ends)
         x = x + linear(h.transpose(1, 2).flatten(2), weights.out)

@@ -26,7 +26,7 @@ def wall_seconds(calls: Sequence[Call], device: torch.device, budget: float = 1.
     times: list[float] = []
     for call in calls[:2]:
         call()
-    while len(times) < 5 or (sum(times) < budget and len(times) < 500):
+    while len(times) < 5 or (sum(times) < budget and len(times) < 200):
         synchronize(device)
         start = time.perf_counter()
         calls[len(times) % len(calls)]()
@@ -35,11 +35,11 @@ def wall_seconds(calls: Sequence[Call], device: torch.device, budget: float = 1.
     return statistics.median(times)
 
 
-def device_seconds(calls: Sequence[Call], device: torch.device) -> float:
+def device_seconds(calls: Sequence[Call], device: torch.device, repeats: int = 64) -> float:
     """Like `wall_seconds`, but on a GPU the calls are replayed from one CUDA graph."""
     if device.type != "cuda":
         return wall_seconds(calls, device)
-    calls = list(calls) * -(-32 // len(calls))
+    calls = list(calls) * -(-repeats // len(calls))
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
@@ -47,7 +47,7 @@ def device_seconds(calls: Sequence[Call], device: torch.device) -> float:
     with torch.cuda.graph(graph, stream=stream):
         for call in calls:
             call()
-    return wall_seconds([graph.replay], device, budget=0.2) / len(calls)
+    return wall_seconds([graph.replay], device, budget=0.02) / len(calls)
 
 
 def fastest(candidates: dict[str, Callable[[], float]]) -> tuple[str, float]:

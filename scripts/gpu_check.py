@@ -20,7 +20,9 @@ SITE = ROOT / "build" / "gpu-check"
 STAGE_SECONDS = 470
 REPORTED_LINES = 150
 MODELS = ("dream-7b", "llada-8b")
-KERNEL_TESTS = [f"tests/ops/test_{x}.py" for x in ("attention", "commit", "sampling", "layers")]
+KERNEL_TESTS = [
+    f"tests/ops/test_{x}.py" for x in ("attention", "commit", "sampling", "layers", "projection")
+]
 
 Command = list[str]
 
@@ -36,7 +38,13 @@ def pytest(marks: str, *arguments: str) -> Command:
 def sanitizer(tool: str, tests: str) -> Command:
     """Watches only our kernels, whose names all hold their namespace."""
     program = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"
-    options = [f"--tool={tool}", "--error-exitcode=1", "--kernel-name", "kns=d2f"]
+    options = [
+        f"--tool={tool}",
+        "--error-exitcode=1",
+        "--launch-timeout=0",
+        "--kernel-name",
+        "kns=d2f",
+    ]
     return [program, *options, *pytest("gpu", "-k", tests, *KERNEL_TESTS)]
 
 
@@ -55,15 +63,10 @@ def stages(folder: Path, results: Path) -> dict[str, Command]:
         "attention": benchmark("kernels", "--only=attention", "--sweep"),
         "logit-kernels": benchmark("kernels", "--only", "commit", "sampling"),
     }
-    # Compiling the stock contenders takes minutes, so each attention of theirs gets a stage.
     for model in MODELS:
         shape, plot = f"--shape={model}", folder / f"{model}.png"
-        table[f"step-{model}"] = benchmark("step", shape, "--attention=sdpa", "--plot", plot)
-        table[f"step-{model}-flex"] = benchmark("step", shape, "--attention=flex", "--peers=stock")
-        for attention in ("sdpa", "flex"):
-            table[f"batch-{model}-{attention}"] = benchmark(
-                "batch", shape, "--attention", attention
-            )
+        table[f"step-{model}"] = benchmark("step", shape, "--plot", plot)
+        table[f"batch-{model}"] = benchmark("batch", shape)
     return table
 
 
@@ -82,7 +85,7 @@ def run_stage(command: Command, seconds: float = STAGE_SECONDS) -> dict[str, Any
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         try:
             process = subprocess.Popen(
-                command, cwd=ROOT, env=environment, stdout=log, stderr=log, start_new_session=True
+                command, cwd=ROOT, env=environment, stdout=log, stderr=log, preexec_fn=os.setpgrp
             )
         except OSError as error:
             return {"outcome": "failed", "seconds": 0, "output": str(error)}

@@ -70,7 +70,7 @@ def test_kernel_benchmark(device, tmp_path, monkeypatch):
         kernels.timing, "wall_seconds", lambda calls, *_, **__: (calls[0](), 1.0)[1]
     )
     rows = rows_of(kernels, tmp_path, *arguments)
-    assert len(rows) == 10
+    assert len(rows) == (12 if device.type == "cuda" else 10)
     assert all(row["ratio"] == pytest.approx(row["theirs (us)"] / row["ours (us)"]) for row in rows)
 
 

@@ -1,6 +1,8 @@
 """CUDA graphs of the layers, one per window size, captured on first use."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -20,6 +22,18 @@ class Captured(NamedTuple):
     output: Tensor
 
 
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Collecting a dropped model destroys its graphs, which would invalidate a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class CudaRecorder:
     """Captures graphs that share one pool of memory."""
 
@@ -29,15 +43,20 @@ class CudaRecorder:
         self.stream = torch.cuda.Stream(device)
 
     def record(self, function: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
+        """Call `function` once beforehand, so that the libraries it uses have set themselves up.
+
+        Not on this stream, though: the workspace that cuBLAS makes for it must lie in our pool,
+        where it stays valid when torch.compile frees all workspaces.
+        """
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.device(self.device):
-            # cuBLAS sets itself up for a stream at its first call there, which cannot be captured.
-            self.stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(self.stream):
-                function()
-            with torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"):
-                output = function()
-            torch.cuda.current_stream().wait_stream(self.stream)
+        with (
+            _without_garbage_collection(),
+            torch.cuda.device(self.device),
+            torch.inference_mode(False),  # or torch 2.10 cannot capture outside it afterwards
+            torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"),
+            torch.inference_mode(),
+        ):
+            output = function()
         return graph.replay, output
 
 

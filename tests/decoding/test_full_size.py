@@ -15,13 +15,15 @@ FULL_SIZE = [pytest.mark.gpu, pytest.mark.full_size]
 @pytest.mark.parametrize(
     ("backend", "shape", "prompt_len"),
     [
-        pytest.param("shim-forward", "tiny", 50, marks=pytest.mark.shim),
+        pytest.param("shim-forward-hopper", "tiny", 50, marks=pytest.mark.shim),
         pytest.param("gpu", "dream-7b", 1024, marks=FULL_SIZE),
         pytest.param("gpu", "llada-8b", 1024, marks=FULL_SIZE),
     ],
 )
 @torch.no_grad()
 def test_d2f_generation(shape, prompt_len, device):
+    if device.type == "cuda" and torch.cuda.mem_get_info()[1] < 38e9:
+        pytest.skip("the float32 reference needs 40 GB")
     model, logits = random_model(shape, device, torch.bfloat16), []
     mask_id, shifted = model.config.mask_token_id, model.config.model_type == "Dream"
     prompt = torch.randint(mask_id, (1, prompt_len), device=device)

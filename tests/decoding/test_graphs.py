@@ -131,14 +131,14 @@ def test_graphs_follow_changes_to_the_model(change, model):
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, torch.OutOfMemoryError])
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
 @pytest.mark.parametrize("during", ["commit", "capture"])
 def test_the_call_after_an_exception_is_right(error, during, model, monkeypatch):
     calls, forward = [], engine.Stack.forward
 
     def fail(*arguments):
         calls.append(None)
-        capturing = torch.cuda.is_available() and torch.cuda.is_current_stream_capturing()
-        if during == "commit" or capturing or len(calls) == 2 + torch.cuda.is_available():
+        if during == "commit" or len(calls) == 2:
             raise error
         return forward(*arguments)
 
