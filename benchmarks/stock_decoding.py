@@ -17,7 +17,7 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from benchmarks.schedule import BLOCK, TOKENS_PER_FORWARD, WINDOW, windows
 from d2f_ext.decoding.graphs import Graphs, recorder_for
-from d2f_ext.decoding.step import staged
+from d2f_ext.decoding.packing import staged
 from d2f_ext.models.joining import joined
 
 

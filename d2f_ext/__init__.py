@@ -4,8 +4,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from d2f_ext import ops
+from d2f_ext.decoding.block_diffusion import BlockDiffusion
 from d2f_ext.decoding.d2f import D2F
 from d2f_ext.decoding.dream import Dream
+from d2f_ext.decoding.fast_dllm import FastDLLM
 from d2f_ext.decoding.llada import LLaDA
 from d2f_ext.models.layout import Layout
 
@@ -13,7 +15,18 @@ if TYPE_CHECKING:
     from d2f_ext.loading import load
     from d2f_ext.patching import patch, unpatch
 
-__all__ = ["D2F", "Dream", "LLaDA", "Layout", "load", "ops", "patch", "unpatch"]
+__all__ = [
+    "D2F",
+    "BlockDiffusion",
+    "Dream",
+    "FastDLLM",
+    "LLaDA",
+    "Layout",
+    "load",
+    "ops",
+    "patch",
+    "unpatch",
+]
 
 # These import transformers, which takes seconds that users of the ops need not pay.
 _LAZY = {"load": "loading", "patch": "patching", "unpatch": "patching"}

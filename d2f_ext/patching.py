@@ -7,12 +7,13 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from d2f_ext.decoding.d2f import D2F
+from d2f_ext.decoding.block_diffusion import BlockDiffusion
 from d2f_ext.decoding.decoder import Decoder
 from d2f_ext.decoding.diffusion_generate import DiffusionGenerate
 from d2f_ext.decoding.dream import Dream
 from d2f_ext.decoding.engine import Engine
 from d2f_ext.decoding.generation import Generate, check_decoder
+from d2f_ext.decoding.generation_config import PrepareForPipeline
 from d2f_ext.decoding.llada import LLaDA
 from d2f_ext.models.attention import swap_in_kernel
 from d2f_ext.models.families import Architecture, infer_layout
@@ -27,8 +28,9 @@ OVERRIDES = "_d2f_overrides"
 def patch(model: Model, *, decoder: Decoder | None = None, layout: Layout | None = None) -> Model:
     """Gives this instance our kernels and a diffusion `generate`, in place, and returns it.
 
-    `model` is LLaDA, Dream, or with a `layout` transformers' Llama or Qwen2, and may be wrapped by
-    PEFT. `decoder` is what `generate` uses by default; without one, it is the model's own sampler.
+    `model` is LLaDA, Dream, or with a `layout` transformers' Llama, Qwen2, Qwen3 or Qwen2.5-VL,
+    and may be wrapped by PEFT. `decoder` is what `generate` uses by default; without one, it is the
+    model's own sampler. A Qwen2.5-VL without a layout gets the kernels and stays autoregressive.
     Patching again keeps whatever is not given anew.
     """
     base = _base_model(model)
@@ -37,6 +39,9 @@ def patch(model: Model, *, decoder: Decoder | None = None, layout: Layout | None
     if isinstance(earlier := vars(base).get("generate"), Generate):
         layout = earlier.layout if layout is None else layout
         decoder = earlier.decoder if decoder is None else decoder
+    if architecture.sees and layout is None and decoder is None:
+        _swap_attention(base, architecture)
+        return model
     layout = infer_layout(base.config.to_dict()) if layout is None else layout
     if not isinstance(layout, Layout):
         raise TypeError(f"layout must be a d2f_ext.Layout, got {layout!r}")
@@ -54,16 +59,23 @@ def patch(model: Model, *, decoder: Decoder | None = None, layout: Layout | None
     if stack.device.type == "cuda":
         torch.cuda.empty_cache()
 
-    unpatch(base)
-    overrides, generate = Overrides(), Generate(engine, layout, decoder)
-    overrides.set(base, OVERRIDES, overrides)
+    overrides, generate = _swap_attention(base, architecture), Generate(engine, layout, decoder)
     overrides.set(base, "generate", generate)
     overrides.set(base, "_apply", _ReleaseThenApply(engine))
+    if not hasattr(type(base), "diffusion_generate"):  # Dream's own loop has its own use for this
+        overrides.set(base, "_prepare_generation_config", PrepareForPipeline(base))
     if base.config.model_type == "Dream":
         own = getattr(base, "diffusion_generate", None)
         overrides.set(base, "diffusion_generate", DiffusionGenerate(generate, own))
-    swap_in_kernel(base, architecture, overrides)
     return model
+
+
+def _swap_attention(base: nn.Module, architecture: Architecture) -> Overrides:
+    unpatch(base)
+    overrides = Overrides()
+    overrides.set(base, OVERRIDES, overrides)
+    swap_in_kernel(base, architecture, overrides)
+    return overrides
 
 
 def unpatch(model: Model) -> Model:
@@ -73,14 +85,17 @@ def unpatch(model: Model) -> Model:
     return model
 
 
-def generate_of(model: nn.Module) -> Generate:
-    """A patched model's `generate`, which knows its layout and its default decoder."""
-    return vars(_base_model(model))["generate"]
+def generate_of(model: nn.Module) -> Any:
+    """A patched model's `generate`, which knows its layout and its default decoder.
+
+    None if the model is autoregressive.
+    """
+    return vars(_base_model(model)).get("generate")
 
 
 def own_sampler(layout: Layout) -> Decoder:
     if layout.prompt != "bidirectional":
-        return D2F()
+        return BlockDiffusion()
     return Dream() if layout.shifted else LLaDA()
 
 

@@ -47,7 +47,7 @@ void add_rms_norm(const Target& target, py::handle residual, py::handle update, 
 }
 
 void rotate_and_cache(const Target& target, py::handle qkv, py::handle rotation, py::handle slots,
-                      py::handle cache) {
+                      py::handle cache, py::handle q_norm, py::handle k_norm, float epsilon) {
   const Rows x(qkv, "qkv", 3, target), store(cache, "cache", 4, target);
   RotaryParams p{};
   p.dtype = x.dtype;
@@ -58,6 +58,12 @@ void rotate_and_cache(const Target& target, py::handle qkv, py::handle rotation,
   p.heads = x.size(1) - 2 * p.kv_heads;
   require(p.heads > 0 && p.head_dim % 16 == 0 && x.shape[1] * p.head_dim <= 1 << 29, "qkv",
           "has the wrong shape");
+  if (!q_norm.is_none()) {
+    require(p.head_dim == 64 || p.head_dim == 128, "a norm of heads", "needs a size of 64 or 128");
+    p.q_norm = dense_rows(q_norm, "q_norm", x.dtype, {p.head_dim}, target);
+    p.k_norm = dense_rows(k_norm, "k_norm", x.dtype, {p.head_dim}, target);
+    p.epsilon = epsilon;
+  }
   p.qkv = x.data;
   p.qkv_stride = x.chunk_stride();
   p.rotation =

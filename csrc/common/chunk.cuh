@@ -30,7 +30,25 @@ struct alignas(16) Chunk {
     for (float& value : values) value *= factor;
   }
 
+  __device__ __forceinline__ float sum_of_squares() const {
+    float sum = 0;
+#pragma unroll
+    for (const float value : values) sum += value * value;
+    return sum;
+  }
+
   __device__ __forceinline__ float& operator[](int i) { return values[i]; }
 };
+
+// The last step of an RMSNorm, rounding where transformers does.
+template <typename T>
+__device__ __forceinline__ uint4 normalised(uint4 input, float scale, uint4 weights) {
+  auto x = Chunk<T>::unpack(input), weight = Chunk<T>::unpack(weights);
+  x.scale(scale);
+  x = Chunk<T>::unpack(x.pack());
+#pragma unroll
+  for (int i = 0; i < kChunkSize; ++i) x[i] *= weight[i];
+  return x.pack();
+}
 
 }  // namespace d2f

@@ -28,9 +28,11 @@ struct RotaryParams {
   int tokens, heads, kv_heads, head_dim, capacity;  // head_dim is a multiple of 16
   void* qkv;                                        // [tokens, heads + 2 kv_heads, head_dim]
   int64_t qkv_stride;
-  const float* rotation;  // [tokens, 2, head_dim / 2]: cosines, then sines, of any positions
-  const int64_t* slots;   // [tokens]; a token whose slot is outside the cache is not written
-  void* cache;            // [2, kv_heads, capacity, head_dim]
+  const float* rotation;        // [tokens, 2, head_dim / 2]: cosines, then sines, of any positions
+  const void *q_norm, *k_norm;  // [head_dim] weights of an RMSNorm before the rotation, or null
+  float epsilon;
+  const int64_t* slots;  // [tokens]; a token whose slot is outside the cache is not written
+  void* cache;           // [2, kv_heads, capacity, head_dim]
 };
 
 // out = silu(gate) * up

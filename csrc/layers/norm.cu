@@ -8,7 +8,7 @@ namespace {
 
 constexpr int kMaxThreads = 1024, kChunksPerThread = kMaxNormWidth / kChunkSize / kMaxThreads;
 
-// A block per token, with the row in registers. Rounds where transformers' RMSNorm rounds.
+// A block per token, with the row in registers.
 template <typename T>
 __global__ void __launch_bounds__(kMaxThreads, 1)
     add_rms_norm(const __grid_constant__ NormParams p) {
@@ -34,9 +34,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
       for (int i = 0; i < kChunkSize; ++i) sum[i] += update[i];
       *residual = inputs[turn] = sum.pack();
     }
-    auto x = Chunk<T>::unpack(inputs[turn]);
-#pragma unroll
-    for (int i = 0; i < kChunkSize; ++i) squares += x[i] * x[i];
+    squares += Chunk<T>::unpack(inputs[turn]).sum_of_squares();
   }
 
   float* partial = reinterpret_cast<float*>(ptx::shared_memory());
@@ -50,12 +48,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   for (int turn = 0; turn < kChunksPerThread; ++turn) {
     const int chunk = threadIdx.x + turn * blockDim.x;
     if (chunk >= chunks) break;
-    auto x = Chunk<T>::unpack(inputs[turn]), weight = Chunk<T>::unpack(weights[turn]);
-    x.scale(scale);
-    x = Chunk<T>::unpack(x.pack());
-#pragma unroll
-    for (int i = 0; i < kChunkSize; ++i) x[i] *= weight[i];
-    static_cast<uint4*>(p.out)[row + chunk] = x.pack();
+    static_cast<uint4*>(p.out)[row + chunk] = normalised<T>(inputs[turn], scale, weights[turn]);
   }
 }
 

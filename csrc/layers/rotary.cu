@@ -1,5 +1,6 @@
 #include "common/chunk.cuh"
 #include "common/launch.cuh"
+#include "common/warp.cuh"
 #include "layers/layers.h"
 
 namespace d2f {
@@ -19,11 +20,23 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t token = blockIdx.x / blocks_per_token;
   const int thread = blockIdx.x % blocks_per_token * kThreads + threadIdx.x;
   ptx::follow_previous_kernel();
-  if (thread >= threads_per_token(p)) return;
   const int half = p.head_dim / 2 / kChunkSize, head = thread / half, chunk = thread % half;
+  const bool exists = thread < threads_per_token(p);
 
   uint4* place = static_cast<uint4*>(p.qkv) + token * p.qkv_stride + 2 * head * half;
-  uint4 low = place[chunk], high = place[half + chunk];
+  uint4 low = exists ? place[chunk] : uint4{}, high = exists ? place[half + chunk] : uint4{};
+  if (p.q_norm != nullptr) {  // then a head's threads are 4 or 8 neighbouring lanes
+    float squares =
+        Chunk<T>::unpack(low).sum_of_squares() + Chunk<T>::unpack(high).sum_of_squares();
+    squares = half == 8 ? warp_sum<8>(squares) : warp_sum<4>(squares);
+    if (head < p.heads + p.kv_heads) {
+      const uint4* weight = static_cast<const uint4*>(head < p.heads ? p.q_norm : p.k_norm);
+      const float scale = rsqrtf(squares / p.head_dim + p.epsilon);
+      low = normalised<T>(low, scale, weight[chunk]);
+      high = normalised<T>(high, scale, weight[half + chunk]);
+    }
+  }
+  if (!exists) return;
   if (head < p.heads + p.kv_heads) {
     const auto* angles = reinterpret_cast<const Chunk<T>*>(p.rotation) + token * 2 * half + chunk;
     Chunk<T> cosines = angles[0], sines = angles[half];

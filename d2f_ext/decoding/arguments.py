@@ -14,7 +14,6 @@ DEFAULT_NEW_TOKENS = 256
 # Arguments that scripts pass out of habit, with the values at which they ask for nothing.
 NEUTRAL = {
     "num_beams": 1,
-    "num_return_sequences": 1,
     "repetition_penalty": 1.0,
     "length_penalty": 1.0,
     "no_repeat_ngram_size": 0,
@@ -37,7 +36,7 @@ def reject_unsupported(arguments: dict[str, Any]) -> None:
 def configured(model: Any, name: str) -> Any:
     """A token setting from the generation config, or else from config.json."""
     value = getattr(getattr(model, "generation_config", None), name, None)
-    return getattr(model.config, name, None) if value is None else value
+    return getattr(model.config.get_text_config(), name, None) if value is None else value
 
 
 def read_stop_ids(model: Any, layout: Layout, given: Any, vocabulary: int) -> list[int]:

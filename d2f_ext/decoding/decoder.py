@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import ClassVar
 
 import numpy as np
 
@@ -13,8 +12,15 @@ from d2f_ext.ops.rule import CommitRule
 class Decoder(ABC):
     """A policy: which tokens to run, what they see, and which may commit by what rule."""
 
-    # Whether keys and values outlive the forward that made them.
-    caches: ClassVar[bool] = False
+    @property
+    def caches(self) -> bool:
+        """Whether keys and values outlive the forward that made them."""
+        return False
+
+    @property
+    def revokes(self) -> bool:
+        """Whether `review` needs the confidence with which each token was committed."""
+        return False
 
     @abstractmethod
     def rule(self, sampling: CommitRule) -> CommitRule:
@@ -23,6 +29,10 @@ class Decoder(ABC):
     @abstractmethod
     def plans(self, request: Request, seed: int) -> Iterator[Plan]:
         """A plan per forward. Each is asked for once the last one's commits are in the request."""
+
+    def review(self, request: Request, plan: Plan) -> None:
+        """Says, after a plan's commits, how much of the text is final."""
+        request.final_end = request.first_mask
 
     def guidance_weight(self) -> float:
         """If positive, each request also runs with its prompt masked."""
@@ -35,7 +45,9 @@ class Decoder(ABC):
     def block_ends(self, request: Request, positions: np.ndarray) -> np.ndarray:
         """Where each position's attention block ends. By default the answer is one block."""
         if request.layout.prompt == "blocked":
-            raise ValueError(f"{type(self).__name__} cannot decode a 'blocked' layout; use D2F")
+            raise ValueError(
+                f"{type(self).__name__} cannot decode a 'blocked' layout; use BlockDiffusion"
+            )
         return np.full_like(positions, request.length)
 
     def visible_ends(self, request: Request) -> np.ndarray:

@@ -45,7 +45,7 @@ class Kept(NamedTuple):
 class Engine:
     def __init__(self, model: nn.Module, architecture: Architecture) -> None:
         self.model, self.architecture = model, architecture
-        self._lock = threading.Lock()
+        self._lock, self._in_use = threading.RLock(), False
         self._buffers = Buffers()
         self._kept: Kept | None = None
 
@@ -59,11 +59,17 @@ class Engine:
     def session(self) -> Iterator[Stack]:
         """One caller at a time gets the model as it is now."""
         with self._lock, torch.inference_mode():
+            if self._in_use:
+                raise RuntimeError("generate cannot be called from one of its own callbacks")
             self._buffers = Buffers(self._buffers)
             stack = Stack(self.model, self.architecture, self._buffers)
             if self._kept is not None and self._kept.fingerprint != stack.fingerprint:
                 self._kept = None
-            yield stack
+            try:
+                self._in_use = True
+                yield stack
+            finally:
+                self._in_use = False
 
     def workspace(
         self, stack: Stack, slots: Sequence[int], max_batch_size: int, per_layer: bool

@@ -67,19 +67,19 @@ def recorder_for(device: torch.device) -> CudaRecorder | None:
 class Graphs:
     def __init__(self, recorder: CudaRecorder) -> None:
         self._recorder = recorder
-        self._captured: dict[int, Captured] = {}
+        self._captured: dict[torch.Size, Captured] = {}
 
     def run(self, function: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
         """`function` of the inputs, copied to the device. The next run overwrites the result.
 
         Running `function` twice on the same inputs must do no harm.
         """
-        captured = self._captured.get(len(inputs))
+        captured = self._captured.get(inputs.shape)
         if captured is None:
             static = inputs.to(self._recorder.device, copy=True)
             function(static)  # what it allocates for good must lie outside the graphs' pool
             captured = Captured(static, *self._recorder.record(lambda: function(static)))
-            self._captured[len(inputs)] = captured
+            self._captured[inputs.shape] = captured
         captured.inputs.copy_(inputs, non_blocking=True)
         captured.replay()
         return captured.output

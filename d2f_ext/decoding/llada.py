@@ -32,17 +32,24 @@ class LLaDA(Decoder):
         return self.guidance
 
     def plans(self, request: Request, seed: int) -> Iterator[Plan]:
-        size = self.block_size or request.length
-        begins = range(request.prompt_len, request.length, size)
-        if self.steps is not None and self.steps % len(begins) != 0:
-            raise ValueError(
-                f"steps={self.steps} cannot be shared evenly among the {len(begins)} blocks of "
-                f"block_size={size} in max_new_tokens={request.length - request.prompt_len}"
-            )
-        for begin in begins:
-            end = min(begin + size, request.length)
-            steps = min(end - begin, (self.steps or request.length * len(begins)) // len(begins))
-            each, extra = divmod(end - begin, steps)
-            for step in range(steps):
-                block = Block(request.masks_between(begin, end), quota=each + (step < extra))
-                yield Plan(0, request.length, [block])
+        for begin, end, quotas in blocks_with_quotas(request, self.block_size, self.steps):
+            for quota in quotas:
+                yield Plan(0, request.length, [Block(request.masks_between(begin, end), quota)])
+
+
+def blocks_with_quotas(
+    request: Request, block_size: int | None, steps: int | None
+) -> Iterator[tuple[int, int, list[int]]]:
+    """Each block's begin and end, and how many tokens each of its steps commits."""
+    size = block_size or request.length
+    begins = range(request.prompt_len, request.length, size)
+    if steps is not None and steps % len(begins) != 0:
+        raise ValueError(
+            f"steps={steps} cannot be shared evenly among the {len(begins)} blocks of "
+            f"block_size={size} in max_new_tokens={request.length - request.prompt_len}"
+        )
+    for begin in begins:
+        end = min(begin + size, request.length)
+        own_steps = end - begin if steps is None else min(end - begin, steps // len(begins))
+        each, extra = divmod(end - begin, own_steps)
+        yield begin, end, [each + (step < extra) for step in range(own_steps)]

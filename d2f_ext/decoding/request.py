@@ -1,12 +1,15 @@
 """One row's state while it is decoded."""
 
 from collections.abc import Collection, Iterable, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from d2f_ext.models.layout import Layout
+
+if TYPE_CHECKING:
+    from d2f_ext.models.vision import Media
 
 
 class Block(NamedTuple):
@@ -33,27 +36,58 @@ class Request:
         new_tokens: int,
         layout: Layout,
         stop_ids: Collection[int],
+        media: "Media | None" = None,
     ) -> None:
         self.index, self.layout, self.stop_ids = index, layout, stop_ids
         self.prompt_len, self.length = len(prompt), len(prompt) + new_tokens
         self.tokens = [*prompt, *[layout.mask_token_id] * new_tokens]
         # Per forward: (position in the answer, token).
         self.commits: list[list[tuple[int, int]]] = []
-        self.first_mask = self.prompt_len
+        self.first_mask = self.final_end = self.prompt_len
         self.first_stop = self.length
 
+        # Only for decoders that revoke.
+        self.confidences: dict[int, float] = {}
+        self.reviewed_end = 0
+
+        self.media = media
         self.first_slot = 0
+        self.positions = np.empty((1, 0), dtype=np.int64)
         self.visible_ends = np.empty(0, dtype=np.int64)
         # With shifted logits, the last cached token's output predicts the first uncached one.
         self.edge: Tensor | None = None
 
     @property
     def finished(self) -> bool:
-        return self.first_mask >= self.first_stop
+        return self.final_end >= min(self.first_stop + 1, self.length)
 
     @property
     def answer(self) -> list[int]:
-        return self.tokens[self.prompt_len : self.first_stop + 1]
+        return self.tokens[self.prompt_len : self.answer_end]
+
+    @property
+    def answer_end(self) -> int:
+        """The end of the final text, with its stop token."""
+        return min(self.final_end, self.first_stop + 1)
+
+    def padded_token(self, column: int, pad: int | None) -> int:
+        """A finished answer goes on with `pad` or, if there is none, with its last token."""
+        position, end = self.prompt_len + column, self.answer_end
+        return self.tokens[min(position, end - 1)] if position < end or pad is None else pad
+
+    def start(self, first_slot: int, visible_ends: np.ndarray) -> None:
+        self.first_slot, self.visible_ends = first_slot, visible_ends
+        self.positions = np.arange(self.length)[None]
+        if self.media is not None and not self.layout.flat_positions:
+            in_prompt = self.media.positions
+            in_answer = in_prompt.max() + 1 + np.arange(self.length - self.prompt_len)
+            self.positions = np.hstack([in_prompt, np.tile(in_answer, (len(in_prompt), 1))])
+
+    def release(self) -> None:
+        """Lets go of what only a running request needs."""
+        self.media = self.edge = None
+        self.confidences = {}
+        self.positions = self.visible_ends = np.empty(0, dtype=np.int64)
 
     def masks_between(self, begin: int, end: int) -> list[int]:
         tokens, mask = self.tokens, self.layout.mask_token_id
@@ -71,3 +105,14 @@ class Request:
         self.commits.append(made)
         while self.first_mask < self.length and self.tokens[self.first_mask] != mask:
             self.first_mask += 1
+
+    def revoke(self, positions: Sequence[int]) -> None:
+        """Masks tokens that are not final yet, as part of the latest forward."""
+        for position in positions:
+            self.tokens[position] = self.layout.mask_token_id
+            self.commits[-1].append((position - self.prompt_len, self.layout.mask_token_id))
+        stops = (
+            i for i in range(self.final_end, self.first_mask) if self.tokens[i] in self.stop_ids
+        )
+        self.first_stop = next(stops, self.length)
+        self.first_mask = min(positions, default=self.first_mask)

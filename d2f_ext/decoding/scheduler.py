@@ -1,7 +1,7 @@
 """Continuous batching: rows advance independently, and a finished row's place goes to the next."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from d2f_ext.decoding.decoder import Decoder
@@ -28,22 +28,24 @@ class Scheduler:
         self.runner, self.decoder, self.max_batch_size = runner, decoder, max_batch_size
         self.running: list[Running] = []
 
-    def run(self, requests: Sequence[Request], on_finish: Callable[[], object]) -> int:
-        """Decodes all requests, and returns the number of forwards."""
-        waiting, forwards = deque(requests), 0
+    def steps(self, requests: Sequence[Request]) -> Iterator[list[tuple[Request, int]]]:
+        """Decodes all requests. After each forward it yields those that took part, each with where
+        its final text ended before; the caller may end one by setting its `first_stop`."""
+        waiting = deque(requests)
         while waiting or self.running:
             while waiting and self._admit(waiting[0]):
                 waiting.popleft()
+            advanced = [(row.request, row.request.answer_end) for row in self.running]
             self.runner.step([(row.request, row.plan) for row in self.running])
-            forwards += 1
+            for row in self.running:
+                self.decoder.review(row.request, row.plan)
+            yield advanced
             for row in self.running:
                 if row.request.finished:
-                    row.request.edge = None
-                    on_finish()
+                    row.request.release()
                 else:
                     row.plan = next(row.plans)
             self.running = [row for row in self.running if not row.request.finished]
-        return forwards
 
     def _admit(self, request: Request) -> bool:
         if len(self.running) >= self.max_batch_size:
@@ -56,8 +58,7 @@ class Scheduler:
         first_slot = self._find_room(slots)
         if first_slot is None:
             return False
-        request.first_slot = first_slot
-        request.visible_ends = self.decoder.visible_ends(request)
+        request.start(first_slot, self.decoder.visible_ends(request))
         plans = self.decoder.plans(request, self.runner.seed)
         self.running.append(Running(request, plans, next(plans)))
         return True

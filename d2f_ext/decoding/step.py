@@ -1,6 +1,6 @@
 """One step for any decoder: pack the plans, run the layers, predict the masks, commit."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
 
@@ -8,28 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from d2f_ext.decoding.decoder import Decoder
 from d2f_ext.decoding.graphs import Graphs, window_for
-from d2f_ext.decoding.request import Plan, Request
-from d2f_ext.models.stack import KVCache, Stack, Tokens
+from d2f_ext.decoding.packing import Packed, Work, runs_visuals, staged, to_device, visual_rows
+from d2f_ext.decoding.request import Request
+from d2f_ext.models.stack import KVCache, Stack
 from d2f_ext.ops import sdpa
 from d2f_ext.ops.commits import commit_blocks
 from d2f_ext.ops.logits import INVALID_LOGITS, INVALID_TOKEN
 from d2f_ext.ops.rule import CommitRule
-
-Work = Sequence[tuple[Request, Plan]]
-# An id, a position and a slot, and two words that hold four 32-bit span limits.
-WORDS_PER_TOKEN = 5
-NO_SLOT = -1
-
-
-def staged(words: np.ndarray, device: torch.device) -> Tensor:
-    """Host memory from which a copy to `device` need not wait for the work queued there."""
-    tensor = torch.from_numpy(words)
-    return tensor.pin_memory() if device.type == "cuda" else tensor
-
-
-def to_device(words: np.ndarray, device: torch.device) -> Tensor:
-    return staged(words, device).to(device, non_blocking=device.type == "cuda")
 
 
 @dataclass
@@ -37,10 +24,15 @@ class StepRunner:
     stack: Stack
     cache: KVCache
     graphs: Graphs | None
+    decoder: Decoder
     rule: CommitRule
-    guidance: float
     seed: int
     min_new_tokens: int
+    processors: Callable[[Request, list[int], Tensor], None] | None
+
+    @property
+    def guidance(self) -> float:
+        return self.decoder.guidance_weight()
 
     def step(self, work: Work) -> None:
         hidden, first_rows = self._forward(work)
@@ -48,7 +40,7 @@ class StepRunner:
         positions = [[i for block in plan.blocks for i in block.positions] for _, plan in work]
         outcomes: list[int] = []
         if any(positions):
-            outcomes = self._commit(work, positions, hidden, first_rows).tolist()
+            outcomes = self._commit(work, positions, hidden, first_rows)
             if INVALID_TOKEN in outcomes:
                 raise ValueError(f"the model's {INVALID_LOGITS}")
         remaining = iter(outcomes)
@@ -62,48 +54,38 @@ class StepRunner:
         """The hidden states, and each request's first row. Guidance's copy follows its request."""
         copies = 2 if self.guidance > 0 else 1
         count = copies * sum(plan.end - plan.begin for _, plan in work)
-        window = window_for(count) if self.graphs is not None else None
-        size = window or count
-        words = np.zeros(WORDS_PER_TOKEN * size, dtype=np.int64)
-        ids, positions, slots = words[: 3 * size].reshape(3, size)
-        spans = words[3 * size :].view(np.int32).reshape(size, 4)
-        slots[count:] = NO_SLOT
-
-        first_rows, row = [], 0
-        for request, (begin, end, *_) in work:
-            first_rows.append(row)
-            for copy in range(copies):
-                rows = slice(row, row := row + end - begin)
-                first_slot = request.first_slot + copy * request.length
-                ids[rows] = request.tokens[begin:end]
-                positions[rows] = np.arange(begin, end)
-                slots[rows] = positions[rows] + first_slot
-                spans[rows, 0] = first_slot
-                spans[rows, 1] = request.visible_ends[begin:end] + first_slot
-                if copy:
-                    ids[rows][positions[rows] < request.prompt_len] = self.rule.mask_token_id
-
+        sees = any(runs_visuals(*one) for one in work)
+        window = window_for(count) if self.graphs is not None and not sees else None
+        packed = Packed(work, window or count, copies, self.stack.position_axes)
         planned: list[sdpa.Piece] = []
 
         def pieces() -> list[sdpa.Piece]:
             if not planned:
-                planned.extend(sdpa.plan_pieces(spans[None], self.cache.capacity))
+                planned.extend(sdpa.plan_pieces(packed.spans[None], self.cache.capacity))
             return planned
 
-        def run(packed: Tensor) -> Tensor:
-            head, tail = packed.split([3 * size, 2 * size])
-            ids, positions, slots = head.view(3, size)
-            tokens = Tokens(ids, positions, slots, tail.view(torch.int32).view(size, 4))
-            return self.stack.forward(tokens, self.cache, pieces)
+        def run(words: Tensor, visuals: tuple[Tensor, Tensor] | None = None) -> Tensor:
+            return self.stack.forward(Packed.unpack(words), self.cache, pieces, visuals)
 
+        device = self.stack.device
         if self.graphs is not None and window is not None:
-            return self.graphs.run(run, staged(words, self.stack.device)), first_rows
-        return run(to_device(words, self.stack.device)), first_rows
+            return self.graphs.run(run, staged(packed.words, device)), packed.first_rows
+        visuals = None
+        if sees:
+            rows, embeddings = visual_rows(work, packed.first_rows)
+            visuals = to_device(rows, device), embeddings
+        return run(to_device(packed.words, device), visuals), packed.first_rows
 
     def _commit(
         self, work: Work, positions: list[list[int]], hidden: Tensor, first_rows: list[int]
-    ) -> Tensor:
+    ) -> list[int]:
         logits = self.stack.logits(self._predicting_rows(work, positions, hidden, first_rows))
+        if self.processors is not None:
+            logits = logits.float()
+            parts = logits.split(list(map(len, positions)))
+            for (request, _), own, part in zip(work, positions, parts, strict=True):
+                if own:
+                    self.processors(request, own, part)
         self._forbid_early_stops(work, positions, logits)
 
         count, block_ends, quotas = 0, [], []
@@ -123,7 +105,17 @@ class StepRunner:
                     keys += request.index, len(request.commits) << 32 | position
             keyed = to_device(np.array(keys, dtype=np.int64), logits.device)
             seed, counters = keyed[:1], keyed[1:].view(-1, 2)
-        return commit_blocks(logits, masks, self.rule, limits[0], limits[1], seed, counters)[0]
+        tokens, _, measures = commit_blocks(
+            logits, masks, self.rule, limits[0], limits[1], seed, counters
+        )
+        if not self.decoder.revokes:
+            return tokens.tolist()
+        # One read-back: float32 holds every token id exactly.
+        ids, confidences = torch.stack([tokens.float(), measures[:, 0]]).tolist()
+        remaining = iter(confidences)
+        for (request, _), own in zip(work, positions, strict=True):
+            request.confidences.update(zip(own, remaining, strict=False))
+        return list(map(int, ids))
 
     def _predicting_rows(
         self, work: Work, positions: list[list[int]], hidden: Tensor, first_rows: list[int]

@@ -1,6 +1,6 @@
 """The supported models, as tables: where their parts are, and what their configs say."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -37,7 +37,7 @@ class Anatomy:
         return [self.embedding, *in_layers, self.final_norm, self.head]
 
 
-# transformers' Llama and Qwen2, and the hub's Dream.
+# transformers' Llama, Qwen2 and Qwen3, and the hub's Dream.
 LLAMA = Anatomy(
     embedding="model.embed_tokens",
     layers="model.layers",
@@ -56,6 +56,13 @@ LLAMA = Anatomy(
     ),
     attention="self_attn",
     rotary="model.rotary_emb",
+)
+QWEN2_5_VL = replace(
+    LLAMA,
+    embedding="model.language_model.embed_tokens",
+    layers="model.language_model.layers",
+    final_norm="model.language_model.norm",
+    rotary="model.language_model.rotary_emb",
 )
 HUB_LLADA = Anatomy(
     embedding="model.transformer.wte",
@@ -77,8 +84,8 @@ HUB_LLADA = Anatomy(
     rotary=None,
 )
 
-MODEL_TYPES = ("llada", "Dream", "llama", "qwen2")
-SUPPORTED = "LLaDA, Dream, and transformers' Llama and Qwen2"
+MODEL_TYPES = ("llada", "Dream", "llama", "qwen2", "qwen3", "qwen2_5_vl")
+SUPPORTED = "LLaDA, Dream, and transformers' Llama, Qwen2, Qwen3 and Qwen2.5-VL"
 # Whether each diffusion model shifts its logits.
 SHIFTED = {"llada": False, "Dream": True}
 # The chat templates' end of turn, by the mask id that identifies the vocabulary.
@@ -118,6 +125,7 @@ def llama_settings(config: dict[str, Any]) -> dict[str, Any]:
         raise ValueError(f"unsupported model type {model_type!r}: d2f_ext supports {SUPPORTED}")
     if "d_model" in config:
         return _from_llada(config)
+    config = config.get("text_config") or config
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     for feature, present in {
         "a sliding window": config.get("use_sliding_window"),
@@ -158,6 +166,12 @@ class Architecture:
     context: int
     epsilon: float
     rope_theta: float | None
+    # How many rotary frequencies follow time, height and width. Only vision models have them.
+    mrope_section: tuple[int, ...] | None
+
+    @property
+    def sees(self) -> bool:
+        return self.anatomy is QWEN2_5_VL
 
     @classmethod
     def of(cls, model: nn.Module) -> "Architecture":
@@ -167,6 +181,10 @@ class Architecture:
         described = config.to_dict()
         settings = llama_settings(described)
         anatomy = HUB_LLADA if "d_model" in described else LLAMA
+        section = None
+        if "vision_config" in described:
+            rope = settings.get("rope_parameters") or settings["rope_scaling"]
+            anatomy, section = QWEN2_5_VL, tuple(rope.get("mrope_section", (16, 24, 24)))
         for path in anatomy.weighted_modules(settings["num_hidden_layers"]):
             try:
                 model.get_submodule(path)
@@ -184,6 +202,7 @@ class Architecture:
             settings["max_position_embeddings"],
             settings["rms_norm_eps"],
             settings.get("rope_theta"),
+            section,
         )
 
 

@@ -13,17 +13,24 @@ class Layout:
         "blocked": blocks are counted from position 0, so the prompt's tail shares a block with
         the answer.
     end_of_turn_id: the token that ends a chat turn, if it is a stop token beside EOS.
+    causal_reencoding: whether finished blocks are cached with causal attention inside them.
+    flat_positions: whether image tokens count positions one by one, in place of M-RoPE.
     """
 
     mask_token_id: int
     shifted: bool = False
     prompt: str = "bidirectional"
     end_of_turn_id: int | None = None
+    causal_reencoding: bool = False
+    flat_positions: bool = False
 
     def __post_init__(self) -> None:
         check_integer("mask_token_id", self.mask_token_id, 0)
-        if not isinstance(self.shifted, bool):
-            raise TypeError(f"shifted must be True or False, got {self.shifted!r}")
+        for name in ("shifted", "causal_reencoding", "flat_positions"):
+            if not isinstance(getattr(self, name), bool):
+                raise TypeError(f"{name} must be True or False, got {getattr(self, name)!r}")
         check_choice("prompt", self.prompt, ("bidirectional", "causal", "blocked"))
+        if self.causal_reencoding and self.prompt == "bidirectional":
+            raise ValueError("causal_reencoding needs a causal or a blocked prompt")
         if self.end_of_turn_id is not None:
             check_integer("end_of_turn_id", self.end_of_turn_id, 0)

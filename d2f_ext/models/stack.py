@@ -19,7 +19,14 @@ from d2f_ext.models.projections import (
 from d2f_ext.ops import layers, sdpa
 from d2f_ext.ops.attention import attend, kernel_serves
 
-RMS_NORMS = ("LlamaRMSNorm", "Qwen2RMSNorm", "DreamRMSNorm", "RMSLayerNorm")
+RMS_NORMS = (
+    "LlamaRMSNorm",
+    "Qwen2RMSNorm",
+    "DreamRMSNorm",
+    "RMSLayerNorm",
+    "Qwen3RMSNorm",
+    "Qwen2_5_VLRMSNorm",
+)
 
 # Takes the residual stream and the update to add to it; gives the sum and the normalised sum.
 Norm = Callable[[Tensor, Tensor | None], tuple[Tensor, Tensor]]
@@ -29,7 +36,7 @@ class Tokens(NamedTuple):
     """One forward's input. Each token is cached in its slot, and sees its spans of the cache."""
 
     ids: Tensor
-    positions: Tensor
+    positions: Tensor  # [axes, tokens]
     slots: Tensor
     spans: Tensor
 
@@ -41,6 +48,7 @@ class Layer(NamedTuple):
     out: Projection
     gate_up: Projection
     down: Projection
+    head_norms: list[Any]  # Qwen3 normalises each head of its queries and keys
 
 
 @dataclass
@@ -94,10 +102,12 @@ class Stack:
         fusing_dtype = None if casts else self.dtype
 
         norms: list[Any] = []
-        projections = []
+        projections, head_norms = [], []
         for layer in model.get_submodule(anatomy.layers).children():
             norm, q, k, v, out, mlp_norm, gate, up, down = map(layer.get_submodule, anatomy.layer)
             norms += norm, mlp_norm
+            attention = dict(layer.get_submodule(anatomy.attention).named_children())
+            head_norms.append([attention[x] for x in ("q_norm", "k_norm") if x in attention])
             groups = [q, k, v], [out], [gate, up], [down]
             projections.append([build_projection(x, fusing_dtype, buffers) for x in groups])
         norms.append(model.get_submodule(anatomy.final_norm))
@@ -105,17 +115,24 @@ class Stack:
 
         # A special module can return another dtype or device, which only modules can follow.
         fused = [x for x in chain(*projections) if isinstance(x, FusedProjection)]
-        all_plain = len(fused) == 4 * len(projections) and all(map(self._is_plain_norm, norms))
+        all_norms = [*norms, *chain(*head_norms)]
+        all_plain = len(fused) == 4 * len(projections) and all(map(self._is_plain_norm, all_norms))
+        self._all_plain = all_plain
         built = (
             FusedNorm(norm.weight, architecture.epsilon) if all_plain else ModuleNorm(norm)
             for norm in norms
         )
-        self.layers = [Layer(next(built), next(built), *four) for four in projections]
+        self.layers = [
+            Layer(next(built), next(built), qkv, out, gate_up, down, own)
+            for (qkv, out, gate_up, down), own in zip(projections, head_norms, strict=True)
+        ]
         self.final_norm = next(built)
 
         frequencies, self.rotation_scale = self._read_rotary(model)
         self.frequencies = buffers.take(frequencies.shape, torch.float32, self.device)
         self.frequencies.copy_(frequencies)
+        self._sections = architecture.mrope_section or (len(frequencies),)
+        self.position_axes = len(self._sections)
 
         # A CUDA graph of `forward` is right for as long as this is the same. None: no graph is.
         self.fingerprint: object = None
@@ -125,7 +142,7 @@ class Stack:
             and runs_as_written(self.embedding)
             and kernel_serves(self.device, self.dtype, architecture.head_dim)
         ):
-            read = [table, self.frequencies, *chain(*fused), *(norm.weight for norm in norms)]
+            read = [table, self.frequencies, *chain(*fused), *(norm.weight for norm in all_norms)]
             addresses = [None if x is None else (x.data_ptr(), x.shape) for x in read]
             self.fingerprint = self.dtype, self.rotation_scale, addresses
 
@@ -134,24 +151,37 @@ class Stack:
         return per_head * self.architecture.kv_heads * (len(self.layers) if per_layer else 1)
 
     def forward(
-        self, tokens: Tokens, cache: KVCache, pieces: Callable[[], list[sdpa.Piece]]
+        self,
+        tokens: Tokens,
+        cache: KVCache,
+        pieces: Callable[[], list[sdpa.Piece]],
+        visuals: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
-        """The final hidden state of each token. `pieces` is asked only where SDPA attends."""
+        """The final hidden state of each token. `pieces` is asked only where SDPA attends.
+
+        `visuals` are rows, and the embeddings that replace theirs.
+        """
         heads, kv_heads = self.architecture.heads, self.architecture.kv_heads
         head_dim, count = self.architecture.head_dim, len(tokens.ids)
         scale = head_dim**-0.5
-        angles = tokens.positions[:, None] * self.frequencies
+        by_axis = zip(tokens.positions, self.frequencies.split(self._sections), strict=True)
+        angles = torch.cat([positions[:, None] * own for positions, own in by_axis], dim=1)
         rotation = torch.stack([angles.cos(), angles.sin()], dim=1).mul_(self.rotation_scale)
         slots, spans = tokens.slots, tokens.spans[None]
 
         residual, update = self.embedding(tokens.ids[None])[0], None
+        if visuals is not None:
+            residual[visuals[0].to(residual.device)] = visuals[1].to(residual)
         for index, layer in enumerate(self.layers):
             residual, x = layer.attention_norm(residual, update)
             qkv = layer.qkv(x).view(count, -1, head_dim)
             if qkv.device != slots.device:
                 rotation, slots, spans = (t.to(qkv.device) for t in (rotation, slots, spans))
             stored = cache.of_layer(index, qkv, kv_heads)
-            layers.rotate_and_cache(qkv, rotation, slots, stored)
+            head_weights = self._normalise_heads(layer, qkv)
+            layers.rotate_and_cache(
+                qkv, rotation, slots, stored, head_weights, self.architecture.epsilon
+            )
             q, k, v = qkv[None, :, :heads].transpose(1, 2), stored[:1], stored[1:]
             x = attend(q, k, v, spans, 1, 0, scale, pieces).transpose(1, 2).view(count, -1)
             residual, x = layer.mlp_norm(residual, layer.out(x))
@@ -160,6 +190,16 @@ class Stack:
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._head(hidden)
+
+    def _normalise_heads(self, layer: Layer, qkv: Tensor) -> list[Tensor]:
+        """Gives the weights of plain norms, which the rotary kernel applies; calls any others."""
+        if self._all_plain:
+            return [norm.weight for norm in layer.head_norms]
+        heads = self.architecture.heads
+        parts = qkv[:, :heads], qkv[:, heads : heads + self.architecture.kv_heads]
+        for norm, part in zip(layer.head_norms, parts, strict=False):
+            part.copy_(norm(part))
+        return []
 
     def _is_plain_norm(self, module: Any) -> bool:
         return (

@@ -1,5 +1,7 @@
 """The fused work between a layer's matrix products. For the step runner: no gradients."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -20,16 +22,30 @@ def add_rms_norm(residual: Tensor, update: Tensor | None, weight: Tensor, epsilo
     return out
 
 
-def rotate_and_cache(qkv: Tensor, rotation: Tensor, slots: Tensor, cache: Tensor) -> None:
+def rotate_and_cache(
+    qkv: Tensor,
+    rotation: Tensor,
+    slots: Tensor,
+    cache: Tensor,
+    head_norms: Sequence[Tensor] = (),
+    epsilon: float = 0.0,
+) -> None:
     """Rotates the queries of `qkv` [tokens, all heads, size] in place; caches keys and values.
 
     `rotation` [tokens, 2, size / 2] holds cosines and sines, so positions can be of any kind.
-    `cache` is [2, KV heads, capacity, size].
+    `cache` is [2, KV heads, capacity, size]. `head_norms`, if any, are the weights of an RMSNorm
+    of each query head and of each key head, which comes first.
     """
-    if (kernels := _kernels(qkv, multiple=16)) is None:
-        reference.rotate_and_cache(qkv, rotation, slots, cache)
+    kernels = _kernels(qkv, multiple=16)
+    if kernels is not None and head_norms and qkv.shape[2] not in (64, 128):
+        reference.normalise_heads(qkv, cache.shape[1], head_norms, epsilon)
+        head_norms = ()
+    if kernels is None:
+        reference.rotate_and_cache(qkv, rotation, slots, cache, head_norms, epsilon)
     else:
-        kernels.call("rotate_and_cache", qkv, rotation, slots, cache)
+        kernels.call(
+            "rotate_and_cache", qkv, rotation, slots, cache, *(head_norms or (None, None)), epsilon
+        )
 
 
 def swiglu(gate_up: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """Each op in plain PyTorch: the tests' oracle, and the path for devices without a kernel."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -27,8 +29,24 @@ def add_rms_norm(residual: Tensor, update: Tensor | None, weight: Tensor, epsilo
     return (wide * scale).to(residual.dtype).mul_(weight)
 
 
-def rotate_and_cache(qkv: Tensor, rotation: Tensor, slots: Tensor, cache: Tensor) -> None:
+def normalise_heads(qkv: Tensor, kv_heads: int, weights: Sequence[Tensor], epsilon: float) -> None:
+    for heads, weight in zip(
+        qkv.tensor_split([-2 * kv_heads, -kv_heads], 1), weights, strict=False
+    ):
+        heads.copy_(add_rms_norm(heads, None, weight, epsilon))
+
+
+def rotate_and_cache(
+    qkv: Tensor,
+    rotation: Tensor,
+    slots: Tensor,
+    cache: Tensor,
+    head_norms: Sequence[Tensor] = (),
+    epsilon: float = 0.0,
+) -> None:
     kv_heads = cache.shape[1]
+    if head_norms:
+        normalise_heads(qkv, kv_heads, head_norms, epsilon)
     low, high = qkv[:, :-kv_heads].chunk(2, -1)
     cos, sin = rotation[:, None].unbind(2)
     rotated = (low * cos).addcmul_(high, sin, value=-1), (high * cos).addcmul_(low, sin)

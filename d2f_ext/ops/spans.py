@@ -27,6 +27,25 @@ def block_causal_spans(
     return torch.stack(torch.broadcast_tensors(begin, end, zero, zero), dim=-1).int()
 
 
+def block_training_spans(
+    prompt_len: int, answer_len: int, block_size: int, device: torch.device | str = "cpu"
+) -> Tensor:
+    """For [prompt; clean answer; noised answer], with a causal prompt that everything after sees.
+
+    An answer's token sees its own block in its own copy, and the earlier blocks of the clean copy.
+    """
+    begins = torch.arange(answer_len, device=device) // block_size * block_size
+    ends, zeros = (begins + block_size).clamp(max=answer_len), torch.zeros_like(begins)
+    noised = prompt_len + answer_len
+    return torch.cat(
+        [
+            block_causal_spans(prompt_len, prompt_len, 1, 0, device)[0],
+            torch.stack([zeros, prompt_len + ends, zeros, zeros], dim=1),
+            torch.stack([zeros, prompt_len + begins, noised + begins, noised + ends], dim=1),
+        ]
+    )[None].int()
+
+
 def spans_to_mask(spans: Tensor, first_key: int, end_key: int) -> Tensor:
     """A boolean [batch, 1, queries, keys] mask over the keys from `first_key` up to `end_key`."""
     keys = torch.arange(first_key, end_key, device=spans.device, dtype=spans.dtype)

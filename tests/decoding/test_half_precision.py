@@ -29,7 +29,7 @@ def test_logits_are_within_twice_pytorchs_error(case, dtype, device, monkeypatch
         [(request, plan)] = work
         states.append((request.tokens[: plan.end], positions[0]))
         published = dict(case["commits"][len(request.commits)])
-        return torch.tensor([published.get(i - prompt_len, golden.MASK) for i in positions[0]])
+        return [published.get(i - prompt_len, golden.MASK) for i in positions[0]]
 
     monkeypatch.setattr(StepRunner, "_commit", commit_as_published)
     model.generate(torch.tensor([case["prompt_ids"]]), **golden.generate_arguments(case))

@@ -36,12 +36,14 @@ def test_add_rms_norm(width, dtype, device):
 
 @on_every_order
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(28, 4, 128), (9, 3, 64), (1, 1, 16)])
-def test_rotate_and_cache(heads, kv_heads, size, dtype, device):
+@pytest.mark.parametrize("normalised", [False, True])
+def test_rotate_and_cache(normalised, heads, kv_heads, size, dtype, device):
     qkv = torch.randn(7, heads + 2 * kv_heads, size).to(device, dtype)
+    weights = list(torch.randn(2, size).to(device, dtype)) if normalised else []
     angles = 100 * torch.rand(7, size // 2, device=device)
     rotation = torch.stack([angles.cos(), angles.sin()], dim=1)
     slots, cache = torch.randperm(11, device=device)[:7], qkv.new_ones(2, kv_heads, 11, size)
-    results = list(three_ways("rotate_and_cache", (qkv, rotation, slots, cache)))
+    results = list(three_ways("rotate_and_cache", (qkv, rotation, slots, cache), weights, 1e-6))
     assert_within_twice_pytorch(*(result[1][:, :heads] for result in results))
     assert_within_twice_pytorch(*(result[4] for result in results))
 

@@ -1,0 +1,60 @@
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from d2f_ext.checks import check_integer, check_number
+from d2f_ext.decoding.pipeline import BlockPipeline
+from d2f_ext.decoding.request import Block, Plan, Request
+from d2f_ext.decoding.selection import check_selection, with_selection
+from d2f_ext.ops.rule import CommitRule
+
+
+@dataclass(frozen=True)
+class BlockDiffusion(BlockPipeline):
+    """Block diffusion, as in A2D-VL: one block at a time, over an exact KV cache.
+
+    Each forward commits the most confident token, and all whose confidence reaches `threshold` or,
+    given a `factor`, that pass the factor rule. With `sub_block_size`, only the block's first
+    unfinished part of that size commits. With `revoke_below`, a full block's tokens that were
+    committed with less confidence are masked and decoded again, once.
+    """
+
+    block_size: int = 8
+    threshold: float | None = 0.9
+    factor: float | None = None
+    revoke_below: float | None = None
+    sub_block_size: int | None = None
+
+    def __post_init__(self) -> None:
+        check_integer("block_size", self.block_size, 1)
+        check_selection(self.threshold, self.factor)
+        if self.revoke_below is not None:
+            check_number("revoke_below", self.revoke_below, 0, 1)
+        if self.sub_block_size is not None:
+            check_integer("sub_block_size", self.sub_block_size, 1)
+
+    @property
+    def revokes(self) -> bool:
+        return self.revoke_below is not None
+
+    def rule(self, sampling: CommitRule) -> CommitRule:
+        return with_selection(sampling, self.threshold, self.factor)
+
+    def plans(self, request: Request, seed: int) -> Iterator[Plan]:
+        for plan in self.pipeline(request, add=1.0, activate=0.0):
+            if self.sub_block_size is not None:
+                masks, size = plan.blocks[0].positions, self.sub_block_size
+                end = masks[0] + size - (masks[0] - plan.next_begin) % size
+                plan = plan._replace(blocks=[Block([i for i in masks if i < end], quota=1)])
+            yield plan
+
+    def review(self, request: Request, plan: Plan) -> None:
+        if self.revoke_below is None:
+            return super().review(request, plan)
+        if request.first_mask < plan.end:
+            return
+        if request.reviewed_end < plan.end:
+            request.reviewed_end = plan.end
+            positions = range(request.final_end, plan.end)
+            request.revoke([i for i in positions if request.confidences[i] < self.revoke_below])
+        if request.first_mask >= plan.end:
+            request.final_end = plan.end
