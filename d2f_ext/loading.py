@@ -57,7 +57,9 @@ def load(
     # Everything that is quick to check comes before the weights.
     hub_config = checkpoints.read_config(name, **source)
     llama_settings(hub_config)
-    layout = infer_layout(hub_config) if layout is None else layout
+    autoregressive = hub_config["model_type"] == "qwen2_5_vl" and decoder is None
+    if layout is None and not autoregressive:
+        layout = infer_layout(hub_config)
     tokenizer = load_tokenizer(name, **source)
     if isinstance(layout, Layout) and layout.end_of_turn_id is None:
         layout = dataclasses.replace(layout, end_of_turn_id=end_of_turn_id(tokenizer))

@@ -44,6 +44,11 @@ class DreamConfig(SavedInHubForm, Qwen2Config):
     model_type = "Dream"
 
 
+def optional_file(name: str, file: str, **hub_options: Any) -> Path | None:
+    path = cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub_options)
+    return None if path is None else Path(path)
+
+
 def read_config(name: str, **hub_options: Any) -> dict[str, Any]:
     config = PretrainedConfig.get_config_dict(name, **hub_options)[0]
     if not config:
@@ -72,13 +77,11 @@ def diffusion_config(hub_config: dict[str, Any]) -> PretrainedConfig:
 
 def generation_config(name: str, hub_config: dict[str, Any], **source: Any) -> GenerationConfig:
     """Without Dream's temperature of 0, which transformers warns about and refuses to save."""
-    path = cached_file(
-        name, GENERATION_CONFIG_NAME, _raise_exceptions_for_missing_entries=False, **source
-    )
+    path = optional_file(name, GENERATION_CONFIG_NAME, **source)
     if path is None:
         tokens = {key: value for key, value in hub_config.items() if key.endswith("_token_id")}
         return GenerationConfig(**tokens)
-    settings = json.loads(Path(path).read_bytes())
+    settings = json.loads(path.read_bytes())
     ignored = ("temperature", "top_k", "top_p", "_from_model_config")
     return GenerationConfig(**{key: value for key, value in settings.items() if key not in ignored})
 
@@ -90,13 +93,14 @@ def load_model(
     source: dict[str, Any],
     **options: Any,
 ) -> Any:
-    model_class: Any = AutoModelForCausalLM
+    sees = "vision_config" in hub_config
+    model_class: Any = transformers.AutoModelForImageTextToText if sees else AutoModelForCausalLM
     if hub_config["model_type"] == "llada":
         model_class = transformers.LlamaForCausalLM
         options["key_mapping"] = llama_names(hub_config["n_layers"])
     elif hub_config["model_type"] == "Dream":
         model_class = transformers.Qwen2ForCausalLM
-    if model_class is not AutoModelForCausalLM:
+    if hub_config["model_type"] in ("llada", "Dream"):
         options["config"] = diffusion_config(hub_config)
         options["generation_config"] = generation_config(name, hub_config, **source)
     model, report = model_class.from_pretrained(

@@ -1,13 +1,18 @@
 """Opens a checkpoint's tokenizer without remote code."""
 
+import json
 from typing import Any
 
 from transformers import AutoTokenizer, PreTrainedTokenizerFast, Qwen2Tokenizer
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
+from d2f_ext.models.checkpoints import optional_file
+
 # AutoTokenizer would read the model's config, which for these models is remote code.
 TOKENIZER_CLASSES = {
     "DreamTokenizer": Qwen2Tokenizer,  # the same algorithm under another name
+    "Qwen2Tokenizer": Qwen2Tokenizer,
+    "Qwen2TokenizerFast": Qwen2Tokenizer,
     "PreTrainedTokenizerFast": PreTrainedTokenizerFast,
     "TokenizersBackend": PreTrainedTokenizerFast,
 }
@@ -20,6 +25,10 @@ def load_tokenizer(name: str, **hub_options: Any) -> Any:
     )
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
+    # Qwen2.5-VL keeps the template that knows images with its processor.
+    older = optional_file(name, "chat_template.json", **hub_options)
+    if older and not optional_file(name, "chat_template.jinja", **hub_options):
+        tokenizer.chat_template = json.loads(older.read_bytes())["chat_template"]
     return tokenizer
 
 

@@ -14,7 +14,8 @@ from d2f_ext.patching import generate_of
 from tests.support import golden
 from tests.support.golden import DATA
 from tests.support.hub_classes import hub_model
-from tests.support.tiny import CAUSAL, randomise_adapters, tiny_model
+from tests.support.tiny import CAUSAL, ONE_BY_ONE, greedy, randomise_adapters, tiny_model
+from tests.support.tiny_vl import TEMPLATE, VL_LAYOUT, save_tiny_vl, tiny_vl
 
 each_family = pytest.mark.parametrize("family", golden.FAMILIES)
 IDS = torch.tensor([[3, 33, 99, 99, 36, 99]])
@@ -205,3 +206,25 @@ def test_a_model_split_with_device_map(family, tmp_path):
     settings = {"max_new_tokens": 24, "decoder": d2f_ext.D2F(8)}
     expected = golden.shared(family).generate(IDS[:, :2], **settings)
     assert torch.equal(split.generate(IDS[:, :2], **settings), expected)
+
+
+def test_stock_qwen3_loads_with_a_layout(tmp_path):
+    original = tiny_model("Qwen3", head_dim=32)
+    original.save_pretrained(tmp_path)
+    for file in (DATA / "dream-tiny").glob("tokenizer*"):
+        shutil.copy(file, tmp_path)
+    model = d2f_ext.load(tmp_path, layout=CAUSAL, device="cpu")[0]
+    answer = model.generate(IDS, max_new_tokens=6, decoder=ONE_BY_ONE, eos_token_id=[])
+    assert torch.equal(answer, greedy(original, IDS, 6))
+
+
+def test_stock_qwen2_5_vl_is_autoregressive_without_a_layout(tmp_path):
+    save_tiny_vl(tmp_path)
+    (tmp_path / "chat_template.jinja").unlink()
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": TEMPLATE}))
+    model, tokenizer = d2f_ext.load(tmp_path, device="cpu")
+    assert tokenizer.chat_template == TEMPLATE
+    assert generate_of(model) is None
+    assert torch.equal(*(x.generate(IDS, max_new_tokens=4) for x in (model, tiny_vl())))
+    layout = generate_of(d2f_ext.load(tmp_path, layout=VL_LAYOUT)[0]).layout
+    assert layout == VL_LAYOUT
