@@ -46,9 +46,12 @@ class FastDLLM(Decoder):
         by_quota = self.threshold is None and self.factor is None
         steps = self.steps if by_quota else None
         for begin, end, quotas in blocks_with_quotas(request, self.block_size, steps):
-            window, later = (0, request.length), begin if self.caches else 0
+            window, later = (
+                (0, request.length),
+                begin - request.layout.shifted if self.caches else 0,
+            )
             for quota in quotas if by_quota else repeat(1):
                 if not (masks := request.masks_between(begin, end)):
                     break
-                yield Plan(*window, [Block(masks, quota)], next_begin=later)
+                yield Plan(*window, [Block(masks, quota)])
                 window = later, end if self.cache == "dual" else request.length

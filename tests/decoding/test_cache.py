@@ -12,16 +12,6 @@ from tests.support.memory import peak_allocation
 from tests.support.tiny import CAUSAL, tiny_model
 
 
-def sees(layout, length, prompt_len, block_size):
-    position = torch.arange(length)
-    if layout.prompt == "blocked":
-        block = position // block_size
-    else:
-        in_prompt = position - prompt_len if layout.prompt == "causal" else -1
-        block = torch.where(position < prompt_len, in_prompt, (position - prompt_len) // block_size)
-    return (block[:, None] >= block)[None, None]
-
-
 def assert_cached_equals_uncached(model, layout, prompts, decoder, monkeypatch, **settings):
     states, cached, commit = [], [], StepRunner._commit
 
@@ -35,7 +25,7 @@ def assert_cached_equals_uncached(model, layout, prompts, decoder, monkeypatch, 
         model.generate(**golden.padded(prompts), decoder=decoder, **settings)
     uncached = []
     for tokens, prompt_len, positions in states:
-        mask = sees(layout, len(tokens), prompt_len, decoder.block_size)
+        mask = golden.visibility(layout, len(tokens), prompt_len, decoder.block_size, positions[0])
         logits = model(torch.tensor([tokens]), attention_mask=mask).logits[0]
         uncached.append(logits[positions - int(layout.shifted)])
     torch.testing.assert_close(torch.cat(cached), torch.cat(uncached), rtol=0, atol=2e-4)

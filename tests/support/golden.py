@@ -31,7 +31,9 @@ def cases_in(*names):
     ]
 
 
-DECODING_CASES = cases_in("decode_d2f_llada", "decode_d2f_dream", "decode_llada", "decode_dream")
+DECODING_CASES = cases_in(
+    "decode_d2f_llada", "decode_d2f_dream", "decode_llada", "decode_dream", "decode_fast_dllm"
+)
 LOGIT_CASES = cases_in("logits")
 
 
@@ -56,6 +58,9 @@ def generate_arguments(case):
     if case["decoder"] == "llada":
         decoder = d2f_ext.LLaDA(params["steps"], params["block_length"], params["cfg_scale"])
         return {"decoder": decoder, "max_new_tokens": params["gen_length"]}
+    if case["decoder"] == "fast_dllm":
+        rules = (params[key] for key in ("block_length", "threshold", "factor", "steps", "cache"))
+        return {"decoder": d2f_ext.FastDLLM(*rules), "max_new_tokens": params["gen_length"]}
     length = params["max_new_tokens"]
     if case["decoder"] == "dream":
         decoder = d2f_ext.Dream(params["steps"], SCORES[params["alg"]])
@@ -118,6 +123,21 @@ def logits_of(model, case):
     if case["attention"] == "block_causal":
         mask = block_mask(ids.shape[1], case["prompt_length"], case["block_size"])
     return model(ids, attention_mask=mask).logits[0]
+
+
+def visibility(layout, length, prompt_len, block_size, first_mask):
+    """A boolean [1, 1, length, length] mask of what each position sees under a Layout."""
+    position = torch.arange(length)
+    if layout.prompt == "blocked":
+        block = position // block_size
+    else:
+        in_prompt = position - prompt_len if layout.prompt == "causal" else -1
+        block = torch.where(position < prompt_len, in_prompt, (position - prompt_len) // block_size)
+    visible = block[:, None] >= block
+    if layout.causal_reencoding:
+        finished = block < block[first_mask]
+        visible[finished] = (position[:, None] >= position)[finished]
+    return visible[None, None]
 
 
 def block_mask(length, prompt_len, block_size, dtype=torch.float32):
