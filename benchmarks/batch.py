@@ -1,9 +1,9 @@
 """Times a queue of requests, ragged and of equal lengths, beside stock PyTorch's static batches."""
 
 import random
-import sys
 import time
 from collections.abc import Sequence
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from benchmarks import floors, timing
 from benchmarks.report import Report, Row, argument_parser
 from benchmarks.schedule import BLOCK, CAVEAT, ScheduledD2F
 from benchmarks.shapes import add_model_arguments, chosen_model
-from benchmarks.stock_decoding import StockDecoder, add_stock_arguments, stock_decoders
+from benchmarks.stock_decoding import StockDecoder, add_stock_arguments, time_stock_decoders
 
 
 class Queue(NamedTuple):
@@ -52,14 +52,14 @@ def time_ours(model: Any, queue: Queue, at_a_time: int, matrix_rate: float) -> R
     return result("d2f_ext", queue, seconds) | {"of the matrix rate": achieved / matrix_rate}
 
 
-def time_stock(stock: StockDecoder, queue: Queue, at_a_time: int) -> float:
+def stock_rows(queue: Queue, at_a_time: int, name: str, stock: StockDecoder) -> list[Row]:
     """A static batch runs until its longest answer ends, which nobody knows beforehand."""
     list(islice(stock.diffuse(queue.prompts[:at_a_time], BLOCK), 4))
     start = time.perf_counter()
     for first in range(0, len(queue.prompts), at_a_time):
         rows = slice(first, first + at_a_time)
         list(stock.diffuse(queue.prompts[rows], max(queue.answer_lengths[rows])))
-    return time.perf_counter() - start
+    return [result(f"(b) stock PyTorch, {name}", queue, time.perf_counter() - start)]
 
 
 @torch.no_grad()
@@ -93,17 +93,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     d2f_ext.unpatch(model)
 
     for kind, one in queues.items():
-        rows, length = [ours[kind]], max(map(len, one.prompts)) + max(one.answer_lengths)
-        for name, stock in stock_decoders(model, at_a_time, length, arguments):
-            try:
-                rows.append(
-                    result(f"(b) stock PyTorch, {name}", one, time_stock(stock, one, at_a_time))
-                )
-            except RuntimeError as error:
-                print(
-                    f"stock PyTorch with {name} did not run: {str(error)[:300]!r}", file=sys.stderr
-                )
-            stock.caches.clear()
+        length = max(map(len, one.prompts)) + max(one.answer_lengths)
+        measure = partial(stock_rows, one, at_a_time)
+        rows = [ours[kind], *time_stock_decoders(model, at_a_time, length, arguments, measure)]
         for row in rows:
             row["time over ours"] = row["seconds"] / ours[kind]["seconds"]
         report.table(

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from benchmarks.schedule import BLOCK, TOKENS_PER_FORWARD, windows
+from benchmarks.schedule import BLOCK, STEPS_PER_BLOCK, TOKENS_PER_FORWARD, windows
 
 
 def commit_block(tokens: Tensor, logits: Tensor, mask_id: int, quota: int) -> None:
@@ -63,3 +63,37 @@ def own_sampler(model: Any, prompt: Tensor, new_tokens: int) -> Iterator[int]:
         chosen = confidence.topk(TOKENS_PER_FORWARD).indices
         tokens[masked[chosen]] = proposals[chosen].clamp(max=mask_id - 1)
         yield len(tokens)
+
+
+class DualCache(DynamicCache):
+    """Keeps a whole pass's keys and values, and then replaces those of one block in place."""
+
+    block: slice | None = None
+
+    def update(self, keys: Tensor, values: Tensor, layer: int, *_: Any) -> tuple[Tensor, Tensor]:
+        if self.block is None:
+            return super().update(keys, values, layer)
+        stored = self.layers[layer]
+        stored.keys[:, :, self.block], stored.values[:, :, self.block] = keys, values
+        return stored.keys, stored.values
+
+
+def dual_cache(model: Any, prompt: Tensor, new_tokens: int) -> Iterator[int]:
+    """Fast-dLLM: each block's first step runs the whole sequence, and its others just the block."""
+    mask_id = model.config.mask_token_id
+    tokens = torch.nn.functional.pad(prompt, (0, new_tokens), value=mask_id)
+    positions = torch.arange(len(tokens), device=prompt.device)
+    for begin in range(len(prompt), len(tokens), BLOCK):
+        cache, block = DualCache(), slice(begin, begin + BLOCK)
+        for step in range(STEPS_PER_BLOCK):
+            run = block if step else slice(None)
+            logits = model(
+                input_ids=tokens[None, run],
+                position_ids=positions[None, run],
+                past_key_values=cache,
+            ).logits[0]
+            cache.block = block
+            commit_block(
+                tokens[block], logits if step else logits[block], mask_id, TOKENS_PER_FORWARD
+            )
+            yield len(logits)

@@ -19,9 +19,13 @@ def layer_weights(model: Any) -> list[Tensor]:
 
 
 def bytes_per_step(model: Any, keys: int) -> int:
-    """Every weight but the embedding table, in the model's dtype, and the KV cache."""
-    config = model.config
-    weights = sum(x.numel() for name, x in model.named_parameters() if "embed_tokens" not in name)
+    """Every weight that a step uses, in the model's dtype, and the KV cache."""
+    config, skipped = model.config.get_text_config(), ("embed_tokens", ".visual.")
+    weights = sum(
+        x.numel()
+        for name, x in model.named_parameters()
+        if not any(part in name for part in skipped)
+    )
     head_dim = config.hidden_size // config.num_attention_heads
     cache = 2 * keys * config.num_hidden_layers * config.num_key_value_heads * head_dim
     return (weights + cache) * model.dtype.itemsize

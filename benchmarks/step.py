@@ -2,7 +2,6 @@
 
 import argparse
 import statistics
-import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
@@ -18,9 +17,9 @@ from torch import Tensor
 import d2f_ext
 from benchmarks import eager_decoding, floors, timing
 from benchmarks.report import Report, Row, argument_parser
-from benchmarks.schedule import CAVEAT, TOKENS_PER_FORWARD, WINDOW, ScheduledD2F
+from benchmarks.schedule import CAVEAT, STEPS_PER_BLOCK, TOKENS_PER_FORWARD, WINDOW, ScheduledD2F
 from benchmarks.shapes import add_model_arguments, chosen_model
-from benchmarks.stock_decoding import add_stock_arguments, stock_decoders
+from benchmarks.stock_decoding import StockDecoder, add_stock_arguments, time_stock_decoders
 from d2f_ext.models.stack import Stack
 from d2f_ext.ops import projection
 from d2f_ext.ops.native import CpuKernels
@@ -116,19 +115,23 @@ def time_peers(model: Any, prompt: Tensor, arguments: argparse.Namespace) -> Ite
         sampler = partial(eager_decoding.own_sampler, model, prompt, new_tokens)
         step, _ = time_steps(lambda: islice(sampler(), SAMPLED_STEPS), device)
         yield result("(c) the model's own sampler", step)
-    if not {"stock", "autoregressive"} & set(chosen):
-        return
-    for name, stock in stock_decoders(model, 1, len(prompt) + new_tokens, arguments):
-        try:
-            if "stock" in chosen:
-                with timing.nvtx_range("stock", device):
-                    times = time_steps(partial(stock.diffuse, [prompt], new_tokens), device)
-                yield result(f"(b) stock PyTorch, {name}", *times)
-            if "autoregressive" in chosen:
-                times = time_steps(partial(stock.autoregress, [prompt], new_tokens), device)
-                yield result(f"(d) autoregressive, {name}", *times, tokens=1)
-        except RuntimeError as error:
-            print(f"stock PyTorch with {name} did not run: {str(error)[:300]!r}", file=sys.stderr)
+        dual = partial(eager_decoding.dual_cache, model, prompt, new_tokens)
+        _, block = time_steps(lambda: islice(dual(), STEPS_PER_BLOCK), device)
+        yield result("(c) Fast-dLLM's dual cache, mean of a block", block / STEPS_PER_BLOCK)
+
+    def measure(name: str, stock: StockDecoder) -> list[Row]:
+        rows = []
+        if "stock" in chosen:
+            with timing.nvtx_range("stock", device):
+                times = time_steps(partial(stock.diffuse, [prompt], new_tokens), device)
+            rows.append(result(f"(b) stock PyTorch, {name}", *times))
+        if "autoregressive" in chosen:
+            times = time_steps(partial(stock.autoregress, [prompt], new_tokens), device)
+            rows.append(result(f"(d) autoregressive, {name}", *times, tokens=1))
+        return rows
+
+    if {"stock", "autoregressive"} & set(chosen):
+        yield from time_stock_decoders(model, 1, len(prompt) + new_tokens, arguments, measure)
 
 
 def plot(rows: list[Row], title: str, path: Path) -> None:

@@ -4,6 +4,7 @@ It is given every advantage: a merged adapter, joined projections, no copy of gr
 of the exact size, and the head on only the active block, without the shift of Dream's logits.
 """
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -98,6 +99,7 @@ class StockDecoder:
             self._run(self._next_token_step, starts[None] + step - 1)
             yield 1
 
+    @torch.inference_mode()  # as a capture is, or the layer would be compiled again inside it
     def _run(self, step: Callable[[Tensor], Tensor], positions: np.ndarray) -> None:
         inputs = staged(positions, self.tokens.device)
         (step(inputs) if self.graphs is None else self.graphs.run(step, inputs)).tolist()
@@ -192,13 +194,26 @@ def add_stock_arguments(parser: Any) -> None:
     )
 
 
-def stock_decoders(
-    model: Any, rows: int, length: int, arguments: Any
-) -> Iterator[tuple[str, StockDecoder]]:
-    """Merges the adapter into `model`, so these contenders go last."""
+def time_stock_decoders(
+    model: Any,
+    rows: int,
+    length: int,
+    arguments: Any,
+    measure: Callable[[str, StockDecoder], list[Any]],
+) -> list[Any]:
+    """`measure`'s rows for each attention that runs. Merges the adapter, so these go last."""
     plain = model.merge_and_unload() if hasattr(model, "merge_and_unload") else model
+    results = []
     for attention in (
         arguments.attention or list(ATTENTION)[: 1 + (arguments.device.type == "cuda")]
     ):
         name = f"{attention}, {'eager' if arguments.no_compile else 'compiled'}"
-        yield name, StockDecoder(plain, rows, length, attention, not arguments.no_compile)
+        stock = StockDecoder(plain, rows, length, attention, not arguments.no_compile)
+        try:
+            results += measure(name, stock)
+        except RuntimeError as error:
+            print(f"stock PyTorch with {name} did not run: {str(error)[:300]!r}", file=sys.stderr)
+        stock.caches.clear()
+    if not results:
+        raise RuntimeError("no stock contender ran")
+    return results

@@ -67,6 +67,7 @@ def stages(folder: Path, results: Path) -> dict[str, Command]:
         shape, plot = f"--shape={model}", folder / f"{model}.png"
         table[f"step-{model}"] = benchmark("step", shape, "--plot", plot)
         table[f"batch-{model}"] = benchmark("batch", shape)
+    table["step-qwen2.5-vl-7b"] = benchmark("vision_step")
     return table
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import d2f_ext
-from benchmarks import batch, eager_decoding, kernel_baselines, kernels, step
+from benchmarks import batch, eager_decoding, kernel_baselines, kernels, step, vision_step
 from benchmarks.schedule import ScheduledD2F, windows
 from benchmarks.stock_decoding import ATTENTION, StockDecoder
 from tests.support import golden
@@ -98,3 +98,10 @@ def test_batch_benchmark(device, tmp_path):
     lengths = "--prompt-tokens 5 40 --new-tokens 32 64"
     rows = rows_of(batch, tmp_path, "--device", device, *arguments.split(), *lengths.split())
     assert [row["contender"][:3] for row in rows] == ["d2f", "(b)"] * 2
+
+
+@on_real_devices
+def test_vision_benchmark(device, tmp_path):
+    arguments = "--tiny --no-compile --attention=sdpa --image-size=112 --new-tokens=16"
+    rows = rows_of(vision_step, tmp_path, "--device", device, *arguments.split())
+    assert [row["contender"][:3] for row in rows] == ["d2f", "(d)", "(e)"]
