@@ -1,12 +1,13 @@
 """The `d2f` command."""
 
 import argparse
+import io
+import os
 import sys
 from collections.abc import Sequence
 
-import torch
-
 from d2f_ext.cli import doctor, generate
+from d2f_ext.cli.errors import USER_ERRORS, report
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -17,10 +18,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)
     arguments = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # or a narrow locale loses the answer
     try:
         return arguments.run(arguments)
-    except (OSError, ValueError, torch.OutOfMemoryError) as error:
-        print(f"d2f: error: {error}", file=sys.stderr)
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. Python would complain when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except USER_ERRORS as error:
+        report(error)
         return 1
     except KeyboardInterrupt:
         return 130

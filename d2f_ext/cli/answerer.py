@@ -1,0 +1,103 @@
+"""A loaded model with the command's settings."""
+
+import argparse
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+import torch
+
+from d2f_ext.cli import autoregressive, decoder_options, model_options
+from d2f_ext.cli.answer import Answer, Commits
+from d2f_ext.cli.question import Question
+from d2f_ext.decoding.arguments import DEFAULT_NEW_TOKENS, configured
+from d2f_ext.prompts import Encoded, Prompter
+
+DIFFUSION_BATCH = 64
+# transformers pads a batch and prefills it at once, which takes far more memory.
+AUTOREGRESSIVE_BATCH = 8
+
+
+class PromptTooLong(ValueError):
+    pass
+
+
+class Answerer:
+    def __init__(self, arguments: argparse.Namespace, with_images: bool) -> None:
+        self.model, self.tokenizer = model_options.load_model(arguments, with_images)
+        self.prompter = Prompter(self.tokenizer, self.model)
+        self.chat = self.prompter.chat_by_default if arguments.chat is None else arguments.chat
+        self.sampling = {k: getattr(arguments, k) for k in ("temperature", "top_k", "top_p")}
+        self.max_new_tokens = arguments.max_new_tokens or configured(self.model, "max_new_tokens")
+        self.context = self.model.config.get_text_config().max_position_embeddings
+        stops = configured(self.model, "eos_token_id")
+        self.stop_ids = set([] if stops is None else torch.tensor(stops).flatten().tolist())
+
+        from d2f_ext.patching import generate_of
+
+        if (diffusion := generate_of(self.model)) is None:
+            decoder_options.reject_options(arguments)
+            self.decoder, self.mask_token_id = None, None
+            self.batch_size = arguments.batch_size or AUTOREGRESSIVE_BATCH
+        else:
+            self.decoder = decoder_options.read_decoder(arguments, diffusion.decoder)
+            self.mask_token_id = diffusion.layout.mask_token_id
+            self.stop_ids |= {diffusion.layout.end_of_turn_id} - {None}
+            self.batch_size = arguments.batch_size or DIFFUSION_BATCH
+        print(f"decoder: {self.decoder or 'autoregressive'}", file=sys.stderr)
+        torch.seed() if arguments.seed is None else torch.manual_seed(arguments.seed)
+
+    def encode(self, question: Question) -> Encoded:
+        prompt = question.encode(self.prompter, self.chat)
+        if len(prompt.ids) + (wanted := self.answer_length(prompt)) > self.context:
+            raise PromptTooLong(
+                f"a prompt of {len(prompt.ids)} tokens and an answer of {wanted} are past the "
+                f"model's context length of {self.context}"
+            )
+        return prompt
+
+    def answer_length(self, prompt: Encoded) -> int:
+        room = self.context - len(prompt.ids)
+        return self.max_new_tokens or max(1, min(DEFAULT_NEW_TOKENS, room))
+
+    def leaves_room(self, prompt: Encoded) -> bool:
+        """Whether the answer's length is not cut short by the context."""
+        return len(prompt.ids) + (self.max_new_tokens or DEFAULT_NEW_TOKENS) <= self.context
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self.tokenizer.decode(tokens, skip_special_tokens=True)
+
+    def answer(
+        self,
+        prompts: Sequence[Encoded],
+        on_answer: Callable[[int, Answer], None],
+        on_commit: Callable[[Commits], None] = lambda commits: None,
+    ) -> int:
+        """Reports each row as it ends, and returns the number of forwards."""
+        forwards: Counter[int] = Counter()
+
+        def committed(row: int, commits: list[tuple[int, int]]) -> None:
+            forwards[row] += 1
+            on_commit([(at, None if x == self.mask_token_id else x) for at, x in commits])
+
+        def finished(row: int, tokens: list[int]) -> None:
+            seconds = time.perf_counter() - start
+            on_answer(row, Answer(self.decode(tokens), len(tokens), forwards[row], seconds))
+
+        inputs, length = self.prompter.batch(prompts), min(map(self.answer_length, prompts))
+        start = time.perf_counter()
+        if self.decoder is None:
+            streamer = autoregressive.RowStreamer(self.stop_ids, length, committed, finished)
+            return autoregressive.generate(self.model, inputs, streamer, **self.sampling)
+        return self.model.generate(
+            **inputs,
+            **self.sampling,
+            decoder=self.decoder,
+            max_new_tokens=length,
+            max_batch_size=self.batch_size,
+            on_commit=committed,
+            on_finish=finished,
+            progress=False,
+            return_dict_in_generate=True,
+        ).forwards

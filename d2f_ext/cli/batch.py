@@ -1,0 +1,91 @@
+"""Answers a file of prompts, in order."""
+
+import dataclasses
+import json
+import sys
+import time
+from collections.abc import Iterator
+from typing import IO, Any
+
+from tqdm import tqdm
+
+from d2f_ext.cli.answer import Answer, describe_speed
+from d2f_ext.cli.answerer import Answerer
+from d2f_ext.cli.errors import located
+from d2f_ext.cli.prompt_file import PromptFile
+from d2f_ext.prompts import Encoded
+
+# A window of prompts is in memory at a time. It is many batches long, since the batch drains
+# at its end.
+WINDOW_BATCHES = 16
+WINDOW_PIXEL_BYTES = 2**30
+
+Window = list[tuple[dict[str, Any], Encoded]]
+
+
+def encode_all(answerer: Answerer, prompts: PromptFile) -> Iterator[tuple[dict[str, Any], Encoded]]:
+    for entry in prompts:
+        with located(entry.place):
+            prompt = answerer.encode(entry.question)
+        yield entry.record, prompt
+
+
+def check_prompts(answerer: Answerer, prompts: PromptFile) -> None:
+    """A line that does not suit the model must not surface hours into the run."""
+    for _ in encode_all(answerer, prompts):
+        pass
+
+
+def windows(answerer: Answerer, prompts: PromptFile) -> Iterator[Window]:
+    rows = answerer.batch_size * (WINDOW_BATCHES if answerer.decoder else 1)
+    window: Window = []
+    pixel_bytes = 0
+    for record, prompt in encode_all(answerer, prompts):
+        # Rows share an answer length, and one long prompt must not shorten the others' answers.
+        if window and (
+            len(window) == rows
+            or pixel_bytes >= WINDOW_PIXEL_BYTES
+            or answerer.answer_length(prompt) != answerer.answer_length(window[0][1])
+        ):
+            yield window
+            window, pixel_bytes = [], 0
+        window.append((record, prompt))
+        pixel_bytes += 0 if prompt.pixel_values is None else prompt.pixel_values.nbytes
+    yield window
+
+
+class OrderedWriter:
+    """Writes each answer as soon as all those before it are written."""
+
+    def __init__(self, output: IO[bytes], progress: tqdm) -> None:
+        self.output, self.progress = output, progress
+        self.written = self.tokens = 0
+        self.waiting: dict[int, Answer] = {}
+
+    def begin(self, records: list[dict[str, Any]]) -> None:
+        self.records, self.first = records, self.written
+
+    def take(self, row: int, answer: Answer) -> None:
+        self.waiting[row] = answer
+        while (row := self.written - self.first) in self.waiting:
+            answer = self.waiting.pop(row)
+            result = {"input": self.records[row]} | dataclasses.asdict(answer)
+            self.output.write(f"{json.dumps(result)}\n".encode())
+            self.written += 1
+            self.tokens += answer.tokens
+        self.output.flush()
+        self.progress.update()
+
+
+def answer_all(answerer: Answerer, prompts: PromptFile, output: IO[bytes]) -> None:
+    start, forwards = time.perf_counter(), 0
+    quiet = output.isatty() or not sys.stderr.isatty()
+    writer = OrderedWriter(output, tqdm(total=prompts.count, unit="prompt", disable=quiet))
+    try:
+        for window in windows(answerer, prompts):
+            writer.begin([record for record, _ in window])
+            forwards += answerer.answer([prompt for _, prompt in window], writer.take)
+    finally:
+        writer.progress.close()
+        print(f"wrote {writer.written} of {prompts.count} answers", file=sys.stderr)
+    print(describe_speed(writer.tokens, forwards, time.perf_counter() - start), file=sys.stderr)

@@ -1,0 +1,58 @@
+"""The options that name a checkpoint and describe its layout."""
+
+import argparse
+import sys
+from typing import Any
+
+import d2f_ext
+from d2f_ext.cli.decoder_options import flag, read_decoder
+from d2f_ext.cli.devices import usable_device
+from d2f_ext.models.sources import source_name
+
+LAYOUT_SWITCHES = {
+    "shifted": "row i - 1 predicts token i",
+    "causal_reencoding": "finished blocks are encoded again, causally",
+    "flat_positions": "1-D positions in place of Qwen2.5-VL's M-RoPE",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    model = parser.add_argument_group("model")
+    model.add_argument("--model", required=True, help="a hub id or a folder")
+    model.add_argument("--adapter", help="a PEFT adapter: a hub id or a folder")
+    model.add_argument("--dtype", choices=("bfloat16", "float16", "float32"))
+    model.add_argument("--device", type=usable_device, help="default: the GPU, if there is one")
+
+    layout = parser.add_argument_group("layout, for checkpoints that d2f does not know")
+    layout.add_argument("--mask-token-id", type=int)
+    layout.add_argument("--prompt-attention", choices=("bidirectional", "causal", "blocked"))
+    for switch, meaning in LAYOUT_SWITCHES.items():
+        layout.add_argument(flag(switch), action="store_true", help=meaning)
+
+
+def read_layout(arguments: argparse.Namespace) -> d2f_ext.Layout | None:
+    if arguments.mask_token_id is None:
+        for option in (*LAYOUT_SWITCHES, "prompt_attention"):
+            if getattr(arguments, option):
+                raise ValueError(f"{flag(option)} needs --mask-token-id")
+        return None
+    switches = {switch: getattr(arguments, switch) for switch in LAYOUT_SWITCHES}
+    prompt = arguments.prompt_attention or "bidirectional"
+    return d2f_ext.Layout(arguments.mask_token_id, prompt=prompt, **switches)
+
+
+def load_model(arguments: argparse.Namespace, with_images: bool) -> tuple[Any, Any]:
+    read_decoder(arguments)  # a bad option should not wait for the weights
+    name, layout = source_name(arguments.model), read_layout(arguments)
+
+    from transformers.utils import logging
+
+    from d2f_ext.models.checkpoints import read_config
+
+    if with_images and "vision_config" not in read_config(name):
+        raise ValueError(f"{name} is a text model, and takes no images")
+    if not sys.stderr.isatty():
+        logging.disable_progress_bar()
+    return d2f_ext.load(
+        name, arguments.adapter, dtype=arguments.dtype, device=arguments.device, layout=layout
+    )
