@@ -107,7 +107,7 @@ class Prompter:
             if parts := [x for prompt in prompts if (x := getattr(prompt, name)) is not None]:
                 inputs[name] = torch.cat(parts)
         if "pixel_values" in inputs:
-            inputs["mm_token_type_ids"] = (ids == self.image_token_id).long()
+            inputs["mm_token_type_ids"] = ids.eq(self.image_token_id or 0).long()
         return inputs
 
     def _check_images(self, images: Sequence["Image"]) -> None:

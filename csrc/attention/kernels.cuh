@@ -15,12 +15,13 @@ __device__ __forceinline__ void attend_tile(const AttentionParams& p) {
   int64_t* slots = reinterpret_cast<int64_t*>(shared + C::kSlotsOffset);
   const int warp_row = warp_id() * C::kWarpRows;
 
+  ptx::let_next_kernel_start();
   if (threadIdx.x < C::kRows) slots[threadIdx.x] = tile.slot(threadIdx.x);
-  ptx::follow_previous_kernel();
+  // Without spans to read, all of the planning overlaps the previous kernel.
+  if (p.spans != nullptr) ptx::wait_for_previous_kernel();
   if (const int row = threadIdx.x; row < C::kRows) {
     spans[row] = row < tile.rows ? query_spans(p, tile.batch, tile.query(row)) : RowSpans{};
   }
-  tile.fetch_queries(queries);
   __syncthreads();
 
   // The splits share out the visible tiles, so they stay even whatever the spans are.
@@ -30,6 +31,9 @@ __device__ __forceinline__ void attend_tile(const AttentionParams& p) {
   const int count = visible * (tile.split + 1) / p.splits - first;
   walk.skip(first);
 
+  const WarpBounds<C> bounds(spans, tile.rows);
+  ptx::wait_for_previous_kernel();
+  tile.fetch_queries(queries);
   KeyWalk<C::kRows> ahead = walk;
   const auto stage = [&](unsigned i) { return stages + i % C::kStages * C::kStageBytes; };
   const auto fetch = [&](int i) {
@@ -39,7 +43,6 @@ __device__ __forceinline__ void attend_tile(const AttentionParams& p) {
 #pragma unroll 1
   for (int i = 0; i < C::kStages - 1; ++i) fetch(i);
 
-  const WarpBounds<C> bounds(spans, tile.rows);
   const Products<C> products(queries);
   const float scale_log2 = p.scale * float(kLog2E);
   Accumulator<C> result;

@@ -52,8 +52,8 @@ class Request:
 
         self.media = media
         self.first_slot = 0
-        self.positions = np.empty((1, 0), dtype=np.int64)
-        self.visible_ends = np.empty(0, dtype=np.int64)
+        self.positions: np.ndarray = np.empty((1, 0), dtype=np.int64)
+        self.visible_ends: np.ndarray = np.empty(0, dtype=np.int64)
         # With shifted logits, the last cached token's output predicts the first uncached one.
         self.edge: Tensor | None = None
 

@@ -24,8 +24,8 @@ from d2f_ext.ops.attention import kernel_serves
 from d2f_ext.ops.spans import mask_to_spans
 
 IMPLEMENTATION = "d2f_ext"
-# Beyond this many queries, unmasked attention stays with SDPA, whose kernels are made for it.
-LONG_PREFILL = 1024
+# Beyond this many queries, unmasked attention stays with SDPA, which is measured faster there.
+LONG_PREFILL = 256
 
 
 # The mask as the running layer was given it. Some layers hand SDPA a copy of their own.
