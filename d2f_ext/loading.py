@@ -11,13 +11,14 @@ from d2f_ext.decoding.d2f import D2F
 from d2f_ext.decoding.decoder import Decoder
 from d2f_ext.decoding.generation import check_decoder
 from d2f_ext.models import checkpoints
-from d2f_ext.models.families import infer_layout, llama_settings
+from d2f_ext.models.families import llama_settings
 from d2f_ext.models.layout import Layout
+from d2f_ext.models.published import D2F_ADAPTERS, block_model, infer_layout
 from d2f_ext.models.sources import checkpoint_name, reading_weights, source_name
-from d2f_ext.models.tokenizers import end_of_turn_id, load_tokenizer
-from d2f_ext.patching import patch
+from d2f_ext.models.tokenizers import edit_template, end_of_turn_id, load_tokenizer
+from d2f_ext.patching import patch, stays_autoregressive
+from d2f_ext.saving import read_processor_files, read_settings, save_whole
 
-D2F_ADAPTERS = ("d2f_dream_base_7b_lora", "d2f_llada_instruct_8b_lora")
 # These choose the account and the cache, so they apply to the adapter too. `revision` does not.
 HUB_OPTIONS = ("token", "cache_dir", "local_files_only", "force_download")
 
@@ -37,8 +38,9 @@ def load(
     """Loads and patches a checkpoint, by hub id or folder, and returns it with its tokenizer.
 
     No remote code runs. `dtype` defaults to the checkpoint's, and `device` to the GPU if there is
-    one. The published D2F adapters get the `D2F` decoder. Other options, such as `revision`,
-    `token` or `device_map`, go to transformers' `from_pretrained`.
+    one. `layout` and `decoder` default to those that were saved with the adapter or the model, or
+    else to the published checkpoint's own. Other options, such as `revision`, `token` or
+    `device_map`, go to transformers' `from_pretrained`.
     """
     if int(transformers.__version__.partition(".")[0]) < 5:
         raise RuntimeError(
@@ -57,24 +59,34 @@ def load(
     # Everything that is quick to check comes before the weights.
     hub_config = checkpoints.read_config(name, **source)
     llama_settings(hub_config)
-    autoregressive = hub_config["model_type"] == "qwen2_5_vl" and decoder is None
-    if layout is None and not autoregressive:
-        layout = infer_layout(hub_config)
-    tokenizer = load_tokenizer(name, **source)
-    if isinstance(layout, Layout) and layout.end_of_turn_id is None:
-        layout = dataclasses.replace(layout, end_of_turn_id=end_of_turn_id(tokenizer))
+    saved = read_settings(name, **source)
     if adapter is not None:
         from d2f_ext.models.adapters import Adapter  # PEFT takes a second to import
 
         opened = Adapter.read(source_name(adapter), **account)
-        if decoder is None and checkpoint_name(adapter) in D2F_ADAPTERS:
+        if (with_adapter := read_settings(opened.name, **account)).layout is not None:
+            saved = with_adapter
+        elif decoder is None and checkpoint_name(adapter) in D2F_ADAPTERS:
             decoder = D2F()
+    if layout is None:
+        layout, decoder = saved.layout, decoder or saved.decoder
+    tokenizer = load_tokenizer(name, **source)
+    if (known := block_model(hub_config)) is not None:
+        edit_template(tokenizer, known.template_edits)
+    if layout is None and not stays_autoregressive(hub_config, layout, decoder):
+        layout = infer_layout(hub_config, name, tokenizer)
+    if isinstance(layout, Layout) and layout.end_of_turn_id is None:
+        layout = dataclasses.replace(layout, end_of_turn_id=end_of_turn_id(tokenizer))
 
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     options.setdefault("device_map", torch.device(device))
     with reading_weights(name):
         loaded = checkpoints.load_model(name, hub_config, dtype, source, **options)
+    save_whole(
+        loaded, read_processor_files(name, **source) if "vision_config" in hub_config else {}
+    )
     if adapter is not None:
         loaded = opened.attach_to(loaded)
+        save_whole(loaded, {})
     return patch(loaded, decoder=decoder, layout=layout), tokenizer

@@ -16,9 +16,10 @@ from d2f_ext.decoding.generation import Generate, check_decoder
 from d2f_ext.decoding.generation_config import PrepareForPipeline
 from d2f_ext.decoding.llada import LLaDA
 from d2f_ext.models.attention import swap_in_kernel
-from d2f_ext.models.families import Architecture, infer_layout
+from d2f_ext.models.families import Architecture
 from d2f_ext.models.layout import Layout
 from d2f_ext.models.overrides import Overrides
+from d2f_ext.models.published import block_model, infer_layout, trained_block_size
 from d2f_ext.models.sources import checkpoint_name
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -28,10 +29,10 @@ OVERRIDES = "_d2f_overrides"
 def patch(model: Model, *, decoder: Decoder | None = None, layout: Layout | None = None) -> Model:
     """Gives this instance our kernels and a diffusion `generate`, in place, and returns it.
 
-    `model` is LLaDA, Dream, or with a `layout` transformers' Llama, Qwen2, Qwen3 or Qwen2.5-VL,
-    and may be wrapped by PEFT. `decoder` is what `generate` uses by default; without one, it is the
-    model's own sampler. A Qwen2.5-VL without a layout gets the kernels and stays autoregressive.
-    Patching again keeps whatever is not given anew.
+    `model` is a published diffusion model or, with a `layout`, transformers' Llama, Qwen2, Qwen3 or
+    Qwen2.5-VL, and may be wrapped by PEFT. `decoder` is what `generate` uses by default; without
+    one, it is the model's own sampler. A Qwen2.5-VL without a layout gets the kernels and stays
+    autoregressive. Patching again keeps whatever is not given anew.
     """
     base = _base_model(model)
     architecture = Architecture.of(base)
@@ -39,13 +40,14 @@ def patch(model: Model, *, decoder: Decoder | None = None, layout: Layout | None
     if isinstance(earlier := vars(base).get("generate"), Generate):
         layout = earlier.layout if layout is None else layout
         decoder = earlier.decoder if decoder is None else decoder
-    if architecture.sees and layout is None and decoder is None:
+    config = getattr(base.config, "hub_config", None) or base.config.to_dict()
+    if stays_autoregressive(config, layout, decoder):
         _swap_attention(base, architecture)
         return model
-    layout = infer_layout(base.config.to_dict()) if layout is None else layout
+    layout = infer_layout(config, base.name_or_path) if layout is None else layout
     if not isinstance(layout, Layout):
         raise TypeError(f"layout must be a d2f_ext.Layout, got {layout!r}")
-    decoder = own_sampler(layout) if decoder is None else decoder
+    decoder = own_sampler(layout, config, base.name_or_path) if decoder is None else decoder
     check_decoder(decoder)
 
     engine = Engine(base, architecture)
@@ -93,10 +95,19 @@ def generate_of(model: nn.Module) -> Any:
     return vars(_base_model(model)).get("generate")
 
 
-def own_sampler(layout: Layout) -> Decoder:
-    if layout.prompt != "bidirectional":
+def stays_autoregressive(
+    config: dict[str, Any], layout: Layout | None, decoder: Decoder | None
+) -> bool:
+    return config["model_type"] == "qwen2_5_vl" and layout is None and decoder is None
+
+
+def own_sampler(layout: Layout, config: dict[str, Any], name: str) -> Decoder:
+    if layout.prompt == "bidirectional":
+        return Dream() if layout.shifted else LLaDA()
+    if (known := block_model(config)) is None:
         return BlockDiffusion()
-    return Dream() if layout.shifted else LLaDA()
+    size = trained_block_size(config, name)
+    return BlockDiffusion(size, known.threshold, sub_block_size=known.sub_block_size)
 
 
 @dataclass(repr=False, eq=False)

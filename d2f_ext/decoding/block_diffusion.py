@@ -39,22 +39,31 @@ class BlockDiffusion(BlockPipeline):
     def rule(self, sampling: CommitRule) -> CommitRule:
         return with_selection(sampling, self.threshold, self.factor)
 
+    def origin(self, request: Request) -> int:
+        if request.layout.padded_prompt:
+            return request.prompt_len % self.block_size
+        return super().origin(request)
+
     def plans(self, request: Request, seed: int) -> Iterator[Plan]:
         for plan in self.pipeline(request, add=1.0, activate=0.0):
-            if self.sub_block_size is not None:
+            first = plan.next_begin
+            if request.layout.autoregressive_first and plan.begin < first == request.first_mask:
+                plan = plan._replace(end=first, blocks=[Block([first], quota=1)])
+            elif self.sub_block_size is not None:
                 masks, size = plan.blocks[0].positions, self.sub_block_size
-                end = masks[0] + size - (masks[0] - plan.next_begin) % size
+                end = masks[0] + size - (masks[0] - first) % size
                 plan = plan._replace(blocks=[Block([i for i in masks if i < end], quota=1)])
             yield plan
 
     def review(self, request: Request, plan: Plan) -> None:
         if self.revoke_below is None:
             return super().review(request, plan)
-        if request.first_mask < plan.end:
+        end = min(plan.next_begin + self.block_size, request.length)
+        if request.first_mask < end:
             return
-        if request.reviewed_end < plan.end:
-            request.reviewed_end = plan.end
-            positions = range(request.final_end, plan.end)
+        if request.reviewed_end < end:
+            request.reviewed_end = end
+            positions = range(request.final_end, end)
             request.revoke([i for i in positions if request.confidences[i] < self.revoke_below])
-        if request.first_mask >= plan.end:
-            request.final_end = plan.end
+        if request.first_mask >= end:
+            request.final_end = end

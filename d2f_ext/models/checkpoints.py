@@ -1,5 +1,6 @@
-"""Opens LLaDA and Dream checkpoints as transformers' own Llama and Qwen2, without remote code."""
+"""Opens diffusion checkpoints as transformers' own models, without remote code."""
 
+import copy
 import json
 import os
 from pathlib import Path
@@ -7,41 +8,14 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import (
-    AutoModelForCausalLM,
-    GenerationConfig,
-    LlamaConfig,
-    PretrainedConfig,
-    Qwen2Config,
-)
+from transformers import GenerationConfig, PretrainedConfig
 from transformers.utils import GENERATION_CONFIG_NAME, cached_file
 
 from d2f_ext.models.families import llama_names, llama_settings
+from d2f_ext.models.published import SHIFTED, block_model
 
-
-class SavedInHubForm:
-    """Saves as the checkpoint's own config, so that the hub's classes open what we save."""
-
-    hub_config: dict[str, Any]
-    dtype: Any
-    vocab_size: int
-
-    def to_json_file(self, json_file_path: str | os.PathLike[str], use_diff: bool = True) -> None:
-        config = {key: value for key, value in self.hub_config.items() if key != "dtype"}
-        config["torch_dtype"] = str(self.dtype).removeprefix("torch.")
-        if self.vocab_size != llama_settings(config)["vocab_size"]:
-            config |= {
-                key: self.vocab_size for key in ("vocab_size", "embedding_size") if key in config
-            }
-        Path(json_file_path).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
-
-
-class LLaDAConfig(SavedInHubForm, LlamaConfig):
-    model_type = "llada"
-
-
-class DreamConfig(SavedInHubForm, Qwen2Config):
-    model_type = "Dream"
+# These name the hub's code, or choose among its ways to run.
+NOT_SETTINGS = ("model_type", "architectures", "auto_map", "attn_implementation")
 
 
 def optional_file(name: str, file: str, **hub_options: Any) -> Path | None:
@@ -63,23 +37,30 @@ def read_config(name: str, **hub_options: Any) -> dict[str, Any]:
     return config
 
 
+def _stand_ins(hub_config: dict[str, Any]) -> tuple[Any, str]:
+    from d2f_ext.models.hub_configs import STAND_INS  # older transformers lack some of its bases
+
+    known = block_model(hub_config)
+    return STAND_INS[hub_config["model_type"] if known is None else known.base]
+
+
 def diffusion_config(hub_config: dict[str, Any]) -> PretrainedConfig:
-    settings = {
-        key: value
-        for key, value in llama_settings(hub_config).items()
-        if key not in ("model_type", "architectures", "auto_map")
-    }
-    settings |= {"is_causal": False, "use_cache": False}
+    if block_model(hub_config) is None:
+        given = llama_settings(hub_config) | {"is_causal": False, "use_cache": False}
+    else:
+        # A copy, because transformers edits nested settings. It also refuses a null video token.
+        given = {key: x for key, x in copy.deepcopy(hub_config).items() if x is not None}
+    settings = {key: value for key, value in given.items() if key not in NOT_SETTINGS}
     settings.setdefault("dtype", settings.pop("torch_dtype", hub_config.get("torch_dtype")))
-    config_class = LLaDAConfig if hub_config["model_type"] == "llada" else DreamConfig
-    return config_class(**settings, hub_config=hub_config)
+    return _stand_ins(hub_config)[0](**settings, hub_config=hub_config)
 
 
 def generation_config(name: str, hub_config: dict[str, Any], **source: Any) -> GenerationConfig:
     """Without Dream's temperature of 0, which transformers warns about and refuses to save."""
     path = optional_file(name, GENERATION_CONFIG_NAME, **source)
     if path is None:
-        tokens = {key: value for key, value in hub_config.items() if key.endswith("_token_id")}
+        given = hub_config | (hub_config.get("text_config") or {})
+        tokens = {key: value for key, value in given.items() if key.endswith("_token_id")}
         return GenerationConfig(**tokens)
     settings = json.loads(path.read_bytes())
     ignored = ("temperature", "top_k", "top_p", "_from_model_config")
@@ -93,14 +74,16 @@ def load_model(
     source: dict[str, Any],
     **options: Any,
 ) -> Any:
-    sees = "vision_config" in hub_config
-    model_class: Any = transformers.AutoModelForImageTextToText if sees else AutoModelForCausalLM
+    model_class: Any = transformers.AutoModelForCausalLM
+    if "vision_config" in hub_config:
+        model_class = transformers.AutoModelForImageTextToText
+    known = block_model(hub_config)
     if hub_config["model_type"] == "llada":
-        model_class = transformers.LlamaForCausalLM
         options["key_mapping"] = llama_names(hub_config["n_layers"])
-    elif hub_config["model_type"] == "Dream":
-        model_class = transformers.Qwen2ForCausalLM
-    if hub_config["model_type"] in ("llada", "Dream"):
+    elif known is not None and known.tensor_names:
+        options["key_mapping"] = known.tensor_names
+    if known is not None or hub_config["model_type"] in SHIFTED:
+        model_class = getattr(transformers, _stand_ins(hub_config)[1])
         options["config"] = diffusion_config(hub_config)
         options["generation_config"] = generation_config(name, hub_config, **source)
     model, report = model_class.from_pretrained(

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from d2f_ext.models.layout import Layout
+from d2f_ext.models.published import BLOCK_MODELS, block_model
 
 
 class LayerNames(NamedTuple):
@@ -84,12 +84,11 @@ HUB_LLADA = Anatomy(
     rotary=None,
 )
 
-MODEL_TYPES = ("llada", "Dream", "llama", "qwen2", "qwen3", "qwen2_5_vl")
-SUPPORTED = "LLaDA, Dream, and transformers' Llama, Qwen2, Qwen3 and Qwen2.5-VL"
-# Whether each diffusion model shifts its logits.
-SHIFTED = {"llada": False, "Dream": True}
-# The chat templates' end of turn, by the mask id that identifies the vocabulary.
-END_OF_TURN = {126336: 126348, 151666: 151645}
+MODEL_TYPES = ("llada", "Dream", "llama", "qwen2", "qwen3", "qwen2_5_vl", *BLOCK_MODELS)
+SUPPORTED = (
+    "LLaDA, Dream, SDAR, dLLM's Qwen3 BD3LM, Fast-dLLM v2, DiffusionVL on Qwen2.5-VL, "
+    "and transformers' Llama, Qwen2, Qwen3 and Qwen2.5-VL"
+)
 
 # LLaDA's config can describe other architectures; these values are the ones that make it a Llama.
 LLADA_AS_LLAMA = {
@@ -179,6 +178,11 @@ class Architecture:
         if not isinstance(model, nn.Module) or config is None or not hasattr(config, "to_dict"):
             raise TypeError(f"unsupported model {name}: d2f_ext supports {SUPPORTED}")
         described = config.to_dict()
+        if (known := block_model(described)) is not None and known.base == "qwen2_5_vl":
+            raise ValueError(
+                f"unsupported model {name}: its class has a vision path of its own. "
+                "Open the checkpoint with d2f_ext.load."
+            )
         settings = llama_settings(described)
         anatomy = HUB_LLADA if "d_model" in described else LLAMA
         section = None
@@ -204,14 +208,3 @@ class Architecture:
             settings.get("rope_theta"),
             section,
         )
-
-
-def infer_layout(config: dict[str, Any]) -> Layout:
-    model_type = config["model_type"]
-    if model_type not in SHIFTED:
-        raise ValueError(
-            f"a {model_type!r} config does not say how the model was trained for diffusion; "
-            "pass layout=d2f_ext.Layout(mask_token_id=..., shifted=..., prompt=...)"
-        )
-    mask = config["mask_token_id"]
-    return Layout(mask, SHIFTED[model_type], end_of_turn_id=END_OF_TURN.get(mask))

@@ -32,6 +32,12 @@ def load_tokenizer(name: str, **hub_options: Any) -> Any:
     return tokenizer
 
 
+def edit_template(tokenizer: Any, edits: dict[str, str]) -> None:
+    if isinstance(tokenizer.chat_template, str):
+        for old, new in edits.items():
+            tokenizer.chat_template = tokenizer.chat_template.replace(old, new)
+
+
 def end_of_turn_id(tokenizer: Any) -> int | None:
     """The special token that the chat template puts right after an answer, if there is one."""
     if not tokenizer.chat_template:

@@ -1,0 +1,74 @@
+"""What `save_pretrained` writes beside the weights, so that `load` gives the same model again."""
+
+import functools
+import json
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from d2f_ext.decoding.catalogue import DECODERS
+from d2f_ext.decoding.decoder import Decoder
+from d2f_ext.models.checkpoints import optional_file
+from d2f_ext.models.layout import Layout
+from d2f_ext.patching import generate_of
+
+SETTINGS_FILE = "d2f_ext.json"
+PROCESSOR_FILES = (
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "processor_config.json",
+)
+
+
+class Settings(NamedTuple):
+    layout: Layout | None = None
+    decoder: Decoder | None = None
+
+
+def read_settings(name: str, **hub_options: Any) -> Settings:
+    path = optional_file(name, SETTINGS_FILE, **hub_options)
+    if path is None:
+        return Settings()
+    try:
+        saved = json.loads(path.read_bytes())
+        layout, decoder = Layout(**saved["layout"]), saved["decoder"]
+        return Settings(layout, decoder and DECODERS[decoder.pop("name")](**decoder))
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} does not hold a layout and a decoder: {error!r}") from error
+
+
+def write_settings(model: Any, folder: Path) -> None:
+    path, generate = folder / SETTINGS_FILE, generate_of(model)
+    if generate is None:
+        path.unlink(missing_ok=True)  # it would describe the weights that were here before
+        return
+    name = {kind: name for name, kind in DECODERS.items()}.get(type(generate.decoder))
+    decoder = name and {"name": name, **asdict(generate.decoder)}
+    settings = {"layout": asdict(generate.layout), "decoder": decoder}
+    path.write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+
+
+def read_processor_files(name: str, **hub_options: Any) -> dict[str, bytes]:
+    paths = {file: optional_file(name, file, **hub_options) for file in PROCESSOR_FILES}
+    return {file: path.read_bytes() for file, path in paths.items() if path is not None}
+
+
+def save_whole(model: Any, files: dict[str, bytes]) -> None:
+    """Has this instance's `save_pretrained` add its settings and `files`."""
+    own = functools.partial(type(model).save_pretrained, model)
+    model.save_pretrained = _SaveWhole(model, vars(model).get("save_pretrained", own), files)
+
+
+@dataclass(repr=False, eq=False)
+class _SaveWhole:
+    model: Any
+    save: Callable[..., None]
+    files: dict[str, bytes]
+
+    def __call__(self, save_directory: str, *arguments: Any, **options: Any) -> None:
+        self.save(save_directory, *arguments, **options)
+        if options.get("is_main_process", True):
+            write_settings(self.model, Path(save_directory))
+            for file, content in self.files.items():
+                Path(save_directory, file).write_bytes(content)
