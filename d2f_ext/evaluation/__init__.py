@@ -1,0 +1,1 @@
+"""A model for lm-evaluation-harness. Importing `model` registers it as `d2f`."""
