@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 Chat = list[dict[str, Any]]
+IMAGE_PLACEHOLDER = "<|vision_start|><|image_pad|><|vision_end|>"
 
 
 class Encoded(NamedTuple):
@@ -61,7 +62,7 @@ class Prompter:
         self._check_images(images)
         if isinstance(prompt, str):
             if not (self.chat_by_default if chat is None else chat):
-                placeholders = "<|vision_start|><|image_pad|><|vision_end|>" * len(images)
+                placeholders = IMAGE_PLACEHOLDER * len(images)
                 return self.encode_text(placeholders + prompt, images, add_bos=True)
             prompt = [{"role": "user", "content": prompt}]
         turns = [dict(turn) for turn in prompt]

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from d2f_ext.prompts import Encoded, Prompter, open_image
+from d2f_ext.prompts import IMAGE_PLACEHOLDER, Encoded, Prompter, open_image
 
 logger = logging.getLogger(__name__)
-IMAGE_PLACEHOLDER = "<|vision_start|><|image_pad|><|vision_end|>"
 
 
 class Pair(NamedTuple):

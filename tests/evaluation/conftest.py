@@ -1,7 +1,9 @@
-import datasets
 import pytest
 
 from tests.support.tiny_vl import save_tiny_vl
+
+pytest.importorskip("lm_eval", reason="needs the eval extra")
+datasets = pytest.importorskip("datasets")
 
 
 @pytest.fixture(autouse=True)
