@@ -14,6 +14,7 @@ from d2f_ext.models.layout import Layout
 from d2f_ext.patching import generate_of
 
 SETTINGS_FILE = "d2f_ext.json"
+FORMAT_VERSION = 1
 PROCESSOR_FILES = (
     "preprocessor_config.json",
     "video_preprocessor_config.json",
@@ -32,10 +33,12 @@ def read_settings(name: str, **hub_options: Any) -> Settings:
         return Settings()
     try:
         saved = json.loads(path.read_bytes())
+        if saved["format_version"] > FORMAT_VERSION:
+            raise ValueError(f"format {saved['format_version']} needs a newer d2f_ext")
         layout, decoder = Layout(**saved["layout"]), saved["decoder"]
         return Settings(layout, decoder and DECODERS[decoder.pop("name")](**decoder))
     except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise ValueError(f"{path} does not hold a layout and a decoder: {error!r}") from error
+        raise ValueError(f"cannot read a layout and a decoder from {path}: {error!r}") from error
 
 
 def write_settings(model: Any, folder: Path) -> None:
@@ -45,7 +48,11 @@ def write_settings(model: Any, folder: Path) -> None:
         return
     name = {kind: name for name, kind in DECODERS.items()}.get(type(generate.decoder))
     decoder = name and {"name": name, **asdict(generate.decoder)}
-    settings = {"layout": asdict(generate.layout), "decoder": decoder}
+    settings = {
+        "format_version": FORMAT_VERSION,
+        "layout": asdict(generate.layout),
+        "decoder": decoder,
+    }
     path.write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
 
 

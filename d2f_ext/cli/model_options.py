@@ -13,6 +13,8 @@ LAYOUT_SWITCHES = {
     "shifted": "row i - 1 predicts token i",
     "causal_reencoding": "finished blocks are encoded again, causally",
     "flat_positions": "1-D positions in place of Qwen2.5-VL's M-RoPE",
+    "padded_prompt": "a blocked prompt's blocks move so that the answer begins one",
+    "autoregressive_first": "a block's first token comes from the shifted output before it",
 }
 
 

@@ -104,7 +104,8 @@ def infer_layout(config: dict[str, Any], name: str, tokenizer: Any = None) -> La
     if known is None or known.name_contains not in checkpoint_name(name):
         raise ValueError(
             f"a {model_type!r} config does not say how the model was trained for diffusion; "
-            "pass layout=d2f_ext.Layout(mask_token_id=..., shifted=..., prompt=...)"
+            "pass layout=d2f_ext.Layout(mask_token_id=..., shifted=..., prompt=...), "
+            "or --mask-token-id to the d2f command"
         )
     mask = config.get("mask_token_id")
     if mask is None:

@@ -236,6 +236,13 @@ def test_bd3lm_takes_its_mask_from_the_tokenizer_and_does_not_think_unasked(tmp_
     assert tokenizer.apply_chat_template(chat, tokenize=False, enable_thinking=True) == ""
 
 
+def test_diffusion_vl_asks_for_images_with_the_token_that_the_processor_expands(tmp_path):
+    folder = write(DIFFUSION_VL, tmp_path)
+    (folder / "chat_template.jinja").write_text("<|vision_start|><image><|vision_end|>")
+    text = d2f_ext.load(folder)[1].apply_chat_template([{"role": "user"}], tokenize=False)
+    assert text == "<|vision_start|><|image_pad|><|vision_end|>"
+
+
 def test_the_block_size_comes_from_the_config_or_an_sdar_name(tmp_path):
     folder = write(SDAR, tmp_path, block_size=16)
     assert generate_of(d2f_ext.load(folder)[0]).decoder.block_size == 16
@@ -291,7 +298,20 @@ def test_an_adapter_trained_here_saves_and_loads_again(hub_id, tmp_path):
     torch.testing.assert_close(again(ids).logits, adapted(ids).logits, rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("content", ["{", "[]", '{"layout": {"mask_token_id": -1}}'])
+def test_format_1_opens_whole_and_a_later_one_asks_for_an_upgrade(tmp_path):
+    path = write(SDAR, tmp_path) / "d2f_ext.json"
+    shutil.copy(DATA / "settings-format-1.json", path)
+    generate = generate_of(d2f_ext.load(path.parent)[0])
+    assert generate.layout == Layout(MASK, True, "blocked", 3, True, False, True, True)
+    assert generate.decoder == BlockDiffusion(16, 0.5, sub_block_size=4)
+    path.write_text(json.dumps({"format_version": 2}))
+    with pytest.raises(ValueError, match="format 2 needs a newer d2f_ext"):
+        d2f_ext.load(path.parent)
+
+
+@pytest.mark.parametrize(
+    "content", ["{", "[]", '{"format_version": 1, "layout": {"mask_token_id": -1}}']
+)
 def test_damaged_settings_are_named(content, tmp_path):
     path = write(SDAR, tmp_path) / "d2f_ext.json"
     path.write_text(content)
