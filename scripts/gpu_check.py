@@ -45,7 +45,8 @@ def sanitizer(tool: str, tests: str) -> Command:
         "--kernel-name",
         "kns=d2f",
     ]
-    return [program, *options, *pytest("gpu", "-k", tests, *KERNEL_TESTS)]
+    # After a fault every later test fails too, which would bury the cause.
+    return [program, *options, *pytest("gpu", "-x", "-k", tests, *KERNEL_TESTS)]
 
 
 def stages(folder: Path, results: Path) -> dict[str, Command]:
