@@ -70,7 +70,9 @@ class DualCache(DynamicCache):
 
     block: slice | None = None
 
-    def update(self, keys: Tensor, values: Tensor, layer: int, *_: Any) -> tuple[Tensor, Tensor]:
+    def update(
+        self, keys: Tensor, values: Tensor, layer: int, *_: Any, **__: Any
+    ) -> tuple[Tensor, Tensor]:
         if self.block is None:
             return super().update(keys, values, layer)
         stored = self.layers[layer]
