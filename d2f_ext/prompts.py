@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 Chat = list[dict[str, Any]]
-IMAGE_PLACEHOLDER = "<|vision_start|><|image_pad|><|vision_end|>"
+IMAGE_TOKEN = "<|image_pad|>"
+IMAGE_PLACEHOLDER = f"<|vision_start|>{IMAGE_TOKEN}<|vision_end|>"
 
 
 class Encoded(NamedTuple):
@@ -45,6 +46,27 @@ def upright_rgb(image: "Image") -> "Image":
     return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
 
 
+def text_of(prompt: str | Chat) -> str:
+    """All of the text, with an image token for each image part."""
+    if isinstance(prompt, str):
+        return prompt
+    contents = [turn["content"] for turn in prompt]
+    return "".join(
+        x if isinstance(x, str) else "".join(part.get("text", IMAGE_TOKEN) for part in x)
+        for x in contents
+    )
+
+
+def with_images(chat: Chat, count: int) -> Chat:
+    """Begins the first user turn with the images, unless the chat has places for them."""
+    if not count or IMAGE_TOKEN in text_of(chat):
+        return chat
+    turns = [dict(turn) for turn in chat]
+    first = next((turn for turn in turns if turn["role"] == "user"), turns[0])
+    first["content"] = [*[{"type": "image"}] * count, {"type": "text", "text": first["content"]}]
+    return turns
+
+
 class Prompter:
     """Does what Qwen2.5-VL's processor does with images, which itself would need torchvision."""
 
@@ -58,20 +80,14 @@ class Prompter:
     def encode(
         self, prompt: str | Chat, images: Sequence["Image"] = (), chat: bool | None = None
     ) -> Encoded:
-        """The images go before a plain prompt, or into the first user turn of a chat."""
+        """Images go where the prompt has image tokens or image parts, or else before the text."""
         self._check_images(images)
         if isinstance(prompt, str):
             if not (self.chat_by_default if chat is None else chat):
-                placeholders = IMAGE_PLACEHOLDER * len(images)
+                placeholders = "" if IMAGE_TOKEN in prompt else IMAGE_PLACEHOLDER * len(images)
                 return self.encode_text(placeholders + prompt, images, add_bos=True)
             prompt = [{"role": "user", "content": prompt}]
-        turns = [dict(turn) for turn in prompt]
-        if images:
-            first = next((turn for turn in turns if turn["role"] == "user"), turns[0])
-            first["content"] = [
-                *[{"type": "image"}] * len(images),
-                {"type": "text", "text": first["content"]},
-            ]
+        turns = with_images(prompt, len(images))
         text = self.tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
         return self.encode_text(text, images)
 
@@ -91,7 +107,7 @@ class Prompter:
             raise ValueError(f"the prompt has {places} image tokens for {len(images)} images")
         if not images:
             return Encoded(ids)
-        features = self._image_processor([upright_rgb(x) for x in images], return_tensors="pt")
+        features = self._image_processor(list(images), return_tensors="pt")
         grids = features["image_grid_thw"]
         counts = iter((grids.prod(-1) // self._image_processor.merge_size**2).tolist())
         ids = [x for x in ids for _ in range(next(counts) if x == self.image_token_id else 1)]

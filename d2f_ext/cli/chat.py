@@ -7,9 +7,9 @@ from contextlib import suppress
 
 from d2f_ext.cli.answerer import Answerer, PromptTooLong
 from d2f_ext.cli.errors import USER_ERRORS, report
-from d2f_ext.cli.question import Question, check_text, user_turn
+from d2f_ext.cli.question import Question, check_text
 from d2f_ext.cli.reply import reply
-from d2f_ext.prompts import Chat, Encoded
+from d2f_ext.prompts import Chat, Encoded, with_images
 
 HELP = "/image FILE attaches an image, /clear forgets the conversation, /exit or Ctrl-D leaves"
 CUE = ">>> "
@@ -39,7 +39,7 @@ class Conversation:
     def ask(self, text: str) -> None:
         """A question that fails or is interrupted leaves the conversation as it was."""
         check_text(text)
-        turn = user_turn(text, len(self.attached))
+        turn = with_images([{"role": "user", "content": text}], len(self.attached))
         alone = self.answerer.encode(Question(turn if self.answerer.chat else text, self.attached))
         answer, _ = reply(self.answerer, self._with_history(turn) or alone, self.as_json)
         if self.answerer.chat:

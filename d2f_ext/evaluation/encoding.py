@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from d2f_ext.prompts import IMAGE_PLACEHOLDER, Encoded, Prompter, open_image
+from d2f_ext.prompts import IMAGE_PLACEHOLDER, Encoded, Prompter, open_image, upright_rgb
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ class Encoder:
             raise ValueError(f"the task has {', '.join(others)} input; only images are supported")
         given = (media or {}).get("visual") or []
         images = [
-            open_image(x) if isinstance(x, str | os.PathLike) else x
+            open_image(x) if isinstance(x, str | os.PathLike) else upright_rgb(x)
             for x in (given if isinstance(given, list) else [given])
         ]
         if images:
