@@ -11,10 +11,15 @@ import torch
 from d2f_ext.cli import autoregressive, decoder_options, model_options
 from d2f_ext.cli.answer import Answer, Commits
 from d2f_ext.cli.question import Question
-from d2f_ext.decoding.arguments import DEFAULT_NEW_TOKENS, configured
+from d2f_ext.decoding.arguments import (
+    DEFAULT_BATCH_SIZE,
+    DEFAULT_NEW_TOKENS,
+    configured,
+    default_length,
+    listed_stop_ids,
+)
 from d2f_ext.prompts import Encoded, Prompter
 
-DIFFUSION_BATCH = 64
 # transformers pads a batch and prefills it at once, which takes far more memory.
 AUTOREGRESSIVE_BATCH = 8
 
@@ -31,8 +36,6 @@ class Answerer:
         self.sampling = {k: getattr(arguments, k) for k in ("temperature", "top_k", "top_p")}
         self.max_new_tokens = arguments.max_new_tokens or configured(self.model, "max_new_tokens")
         self.context = self.model.config.get_text_config().max_position_embeddings
-        stops = configured(self.model, "eos_token_id")
-        self.stop_ids = set([] if stops is None else torch.tensor(stops).flatten().tolist())
 
         from d2f_ext.patching import generate_of
 
@@ -43,8 +46,8 @@ class Answerer:
         else:
             self.decoder = decoder_options.read_decoder(arguments, diffusion.decoder)
             self.mask_token_id = diffusion.layout.mask_token_id
-            self.stop_ids |= {diffusion.layout.end_of_turn_id} - {None}
-            self.batch_size = arguments.batch_size or DIFFUSION_BATCH
+            self.batch_size = arguments.batch_size or DEFAULT_BATCH_SIZE
+        self.stop_ids = set(listed_stop_ids(self.model, diffusion and diffusion.layout))
         print(f"decoder: {self.decoder or 'autoregressive'}", file=sys.stderr)
         torch.seed() if arguments.seed is None else torch.manual_seed(arguments.seed)
 
@@ -58,8 +61,7 @@ class Answerer:
         return prompt
 
     def answer_length(self, prompt: Encoded) -> int:
-        room = self.context - len(prompt.ids)
-        return self.max_new_tokens or max(1, min(DEFAULT_NEW_TOKENS, room))
+        return self.max_new_tokens or default_length(self.context - len(prompt.ids))
 
     def leaves_room(self, prompt: Encoded) -> bool:
         """Whether the answer's length is not cut short by the context."""

@@ -11,6 +11,7 @@ from d2f_ext.ops.logits import sampling_settings
 from d2f_ext.ops.rule import CommitRule
 
 DEFAULT_NEW_TOKENS = 256
+DEFAULT_BATCH_SIZE = 64
 # Arguments that scripts pass out of habit, with the values at which they ask for nothing.
 NEUTRAL = {
     "num_beams": 1,
@@ -39,11 +40,17 @@ def configured(model: Any, name: str) -> Any:
     return getattr(model.config.get_text_config(), name, None) if value is None else value
 
 
-def read_stop_ids(model: Any, layout: Layout, given: Any, vocabulary: int) -> list[int]:
+def listed_stop_ids(model: Any, layout: Layout | None, given: Any = None) -> list[int]:
+    """Those given, or else the model's own and its end of turn."""
     stops = configured(model, "eos_token_id") if given is None else given
     ids = [] if stops is None else torch.as_tensor(stops, device="cpu").flatten().tolist()
-    if given is None and layout.end_of_turn_id is not None:
+    if given is None and layout is not None and layout.end_of_turn_id is not None:
         ids.append(layout.end_of_turn_id)
+    return ids
+
+
+def read_stop_ids(model: Any, layout: Layout, given: Any, vocabulary: int) -> list[int]:
+    ids = listed_stop_ids(model, layout, given)
     for token in ids:
         check_integer("eos_token_id", token, 0)
         if given is not None and token >= vocabulary:
@@ -79,6 +86,10 @@ def read_prompts(
     return [row[keep].tolist() for row, keep in zip(ids.numpy(), real.numpy(), strict=True)]
 
 
+def default_length(room: int) -> int:
+    return max(1, min(DEFAULT_NEW_TOKENS, room))
+
+
 def read_length(
     model: Any,
     max_new_tokens: int | None,
@@ -92,8 +103,7 @@ def read_length(
         check_integer("max_length", max_length, width + 1)
         max_new_tokens = max_length - width
     if max_new_tokens is None:
-        fitting = max(1, min(DEFAULT_NEW_TOKENS, context - longest))
-        max_new_tokens = configured(model, "max_new_tokens") or fitting
+        max_new_tokens = configured(model, "max_new_tokens") or default_length(context - longest)
     check_integer("max_new_tokens", max_new_tokens, 1)
     if longest + max_new_tokens > context:
         raise ValueError(

@@ -67,7 +67,7 @@ class Settings:
     streamer: Any = None
     on_commit: Callable[[int, list[tuple[int, int]]], object] | None = None
     on_finish: Callable[[int, list[int]], object] | None = None
-    max_batch_size: int = 64
+    max_batch_size: int = arguments.DEFAULT_BATCH_SIZE
     progress: bool | None = None
     return_dict_in_generate: bool = False
 

@@ -20,6 +20,7 @@ from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_tex
 from tqdm.auto import tqdm
 
 from d2f_ext.checks import check_integer
+from d2f_ext.decoding.arguments import DEFAULT_BATCH_SIZE
 from d2f_ext.evaluation.encoding import Encoder, Pair
 from d2f_ext.evaluation.likelihood import log_likelihoods
 from d2f_ext.evaluation.settings import load_from_settings
@@ -28,7 +29,6 @@ from d2f_ext.evaluation.throughput import Usage, describe, throughput
 from d2f_ext.patching import generate_of
 from d2f_ext.prompts import Encoded, Prompter
 
-AUTO_BATCH_SIZE = 64
 # The length at which Dream's authors evaluate it, though its config allows 131072.
 ROLLING_WINDOW = 2048
 # Requests are encoded this many batches ahead. Pixels take megabytes for each image.
@@ -60,7 +60,7 @@ class DiffusionLM(LM):
     ) -> None:
         super().__init__()
         if str(batch_size).startswith("auto"):
-            batch_size = max_batch_size or AUTO_BATCH_SIZE
+            batch_size = max_batch_size or DEFAULT_BATCH_SIZE
         self.batch_size = int(batch_size)
         check_integer("batch_size", self.batch_size, 1)
         check_integer("max_gen_toks", max_gen_toks, 1)
