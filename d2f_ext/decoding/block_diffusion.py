@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from d2f_ext.checks import check_integer, check_number
 from d2f_ext.decoding.pipeline import BlockPipeline
 from d2f_ext.decoding.request import Block, Plan, Request
-from d2f_ext.decoding.selection import check_selection, with_selection
-from d2f_ext.ops.rule import CommitRule
+from d2f_ext.decoding.selection import with_selection
+from d2f_ext.ops.rule import CommitRule, check_selection
 
 
 @dataclass(frozen=True)

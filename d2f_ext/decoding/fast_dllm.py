@@ -6,8 +6,8 @@ from d2f_ext.checks import check_choice, check_integer
 from d2f_ext.decoding.decoder import Decoder
 from d2f_ext.decoding.llada import blocks_with_quotas
 from d2f_ext.decoding.request import Block, Plan, Request
-from d2f_ext.decoding.selection import check_selection, with_selection
-from d2f_ext.ops.rule import CommitRule
+from d2f_ext.decoding.selection import with_selection
+from d2f_ext.ops.rule import CommitRule, check_selection
 
 
 @dataclass(frozen=True)

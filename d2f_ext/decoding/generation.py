@@ -106,8 +106,7 @@ class Generate:
             **{x.name: given.pop(x.name) for x in fields(Settings) if x.name in given}
         )
         arguments.reject_unsupported(given)
-        guards.reject_untranslated_adapters(model, architecture)
-        guards.reject_skipped_hooks(model, architecture)
+        guards.check_model(model, architecture)
         pad = settings.pad_token_id
         pad = arguments.configured(model, "pad_token_id") if pad is None else pad
 

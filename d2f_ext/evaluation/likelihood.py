@@ -30,8 +30,7 @@ class Part(NamedTuple):
 def log_likelihoods(generate: Generate, pairs: Sequence[Pair], samples: int) -> list[float]:
     """A pair's masks depend on its own tokens and on torch's seed, and on nothing else."""
     engine, guidance = generate.engine, generate.decoder.guidance_weight()
-    guards.reject_untranslated_adapters(engine.model, engine.architecture)
-    guards.reject_skipped_hooks(engine.model, engine.architecture)
+    guards.check_model(engine.model, engine.architecture)
     totals = [0.0] * len(pairs)
     with engine.session() as stack:
         for parts in _batches(_parts(generate, pairs, samples)):

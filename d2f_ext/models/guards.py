@@ -8,7 +8,12 @@ from d2f_ext.models.families import HUB_LLADA, LLAMA, Architecture
 HARMLESS_HOOKS = ("transformers.",)
 
 
-def reject_untranslated_adapters(model: nn.Module, architecture: Architecture) -> None:
+def check_model(model: nn.Module, architecture: Architecture) -> None:
+    _reject_untranslated_adapters(model, architecture)
+    _reject_skipped_hooks(model, architecture)
+
+
+def _reject_untranslated_adapters(model: nn.Module, architecture: Architecture) -> None:
     """PEFT only warns when it drops the tensors of an adapter whose names do not match."""
     for config in getattr(model, "peft_config", {}).values():
         if architecture.anatomy is LLAMA and HUB_LLADA.layer.out in (
@@ -20,7 +25,7 @@ def reject_untranslated_adapters(model: nn.Module, architecture: Architecture) -
             )
 
 
-def reject_skipped_hooks(model: nn.Module, architecture: Architecture) -> None:
+def _reject_skipped_hooks(model: nn.Module, architecture: Architecture) -> None:
     """Decoding calls a layer's norms and projections, not the modules that hold them."""
     anatomy = architecture.anatomy
     holders = {name.rpartition(".")[0] for name in anatomy.layer} | {""}

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from d2f_ext.checks import check_choice, check_integer, check_integer_tensor, check_number
+from d2f_ext.checks import check_choice, check_integer, check_integer_tensor
 from d2f_ext.ops import native, reference
 from d2f_ext.ops.logits import as_rows, check_logits, draw_seed, raise_if_invalid, sampling_settings
 from d2f_ext.ops.registry import register
-from d2f_ext.ops.rule import SCORES, CommitRule
+from d2f_ext.ops.rule import SCORES, CommitRule, check_selection
 
 
 class Commit(NamedTuple):
@@ -58,10 +58,7 @@ def commit(
         raise ValueError(
             f"mask_token_id {mask_token_id} is outside the vocabulary of {logits.shape[-1]}"
         )
-    if threshold is not None:
-        check_number("threshold", threshold, 0, 1)
-    if factor is not None:
-        check_number("factor", factor, 0, above=True)
+    check_selection(threshold, factor)
     check_choice("score", score, SCORES)
     quotas = None
     if isinstance(quota, Tensor):

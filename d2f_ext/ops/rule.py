@@ -3,7 +3,16 @@
 import math
 from typing import NamedTuple
 
+from d2f_ext.checks import check_number
+
 SCORES = ("confidence", "margin", "entropy")
+
+
+def check_selection(threshold: float | None, factor: float | None) -> None:
+    if threshold is not None:
+        check_number("threshold", threshold, 0, 1)
+    if factor is not None:
+        check_number("factor", factor, 0, above=True)
 
 
 class CommitRule(NamedTuple):
